@@ -1,0 +1,40 @@
+"""The command line: parsing and printing only. Each command is `command` in its own module."""
+
+import importlib
+import pkgutil
+import sys
+
+import click
+
+from hpc_tune.core.errors import InputError, RunError
+
+
+class _Commands(click.Group):
+    """Imports only the command that is asked for, because login nodes are slow."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return [m.name for m in pkgutil.iter_modules(__path__) if not m.name.startswith("_")]
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in self.list_commands(ctx):
+            return None
+        command: click.Command = importlib.import_module(f"{__name__}.{cmd_name}").command
+        return command
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="hpc_tune")
+def commands() -> None:
+    """Tune hyperparameters on Slurm clusters whose nodes differ in speed and come and go.
+
+    Start with `hpc-tune init`. Exit status: 0 done or submitted, 1 the run failed,
+    2 bad input, 3 suspended and resumable.
+    """
+
+
+def main() -> None:
+    try:
+        commands(prog_name="hpc-tune")
+    except (InputError, RunError) as error:
+        click.echo(str(error), err=True)
+        sys.exit(2 if isinstance(error, InputError) else 1)

@@ -1,0 +1,1 @@
+"""Slurm through submitit, Ray start-up, and signals."""

@@ -1,0 +1,1 @@
+"""Trials, workers, slices and events. Standard library only."""

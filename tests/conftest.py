@@ -1,0 +1,45 @@
+"""The test cluster as a fixture, and the rule that in CI a Slurm test may not skip."""
+
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from tests.minicluster import Minicluster
+
+
+@pytest.fixture(scope="session")
+def _minicluster():
+    reason = None
+    if os.geteuid() != 0:
+        reason = "the test cluster needs root, to make its network namespaces"
+    elif not shutil.which("slurmctld"):
+        reason = "the test cluster needs: apt-get install slurm-wlm munge iproute2"
+    if reason:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+    cluster = Minicluster()
+    yield cluster
+    cluster.down()
+
+
+@pytest.fixture
+def cluster(_minicluster, request):
+    """A freshly started, unthrottled cluster. Indirect parameter: MINICLUSTER_NODES."""
+    _minicluster.up(getattr(request, "param", None))
+    return _minicluster
+
+
+@pytest.fixture
+def shared():
+    """A folder that every node sees; each has a /tmp of its own."""
+    folder = Path(tempfile.mkdtemp(prefix="hpc-tune-test-", dir="/var/tmp"))
+    yield folder
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "cluster" in item.fixturenames:
+            item.add_marker(pytest.mark.slurm)
