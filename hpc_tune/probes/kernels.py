@@ -1,0 +1,112 @@
+"""The proxy workloads, and the one way they are timed. Each runs on a CPU or on a GPU."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """`run` does `work` units once, and returns only when the device has finished."""
+
+    run: Callable[[], object]
+    work: float
+
+    def rate(self, seconds: float) -> float:
+        """Work per second of wall time, so that a CPU quota or a noisy neighbour counts."""
+        calls, start = 0, time.perf_counter()
+        while True:
+            self.run()
+            calls += 1
+            elapsed = time.perf_counter() - start
+            if elapsed >= seconds:
+                return calls * self.work / elapsed
+
+
+def matmul(device: str, size: int, dtype: torch.dtype) -> Kernel:
+    """A dense matrix product, in GFLOP."""
+    a, b = _random(device, size, size, dtype=dtype), _random(device, size, size, dtype=dtype)
+    out = torch.empty_like(a)
+    return _on(device, lambda: torch.mm(a, b, out=out), 2e-9 * size**3)
+
+
+def blas_dgemm(size: int) -> Kernel:
+    """DGEMM through NumPy's OpenBLAS, which unlike torch's MKL is tuned for every CPU vendor."""
+    a, b = np.random.default_rng(0).random((2, size, size))
+    out = np.empty_like(a)
+    return Kernel(lambda: np.matmul(a, b, out=out), 2e-9 * size**3)
+
+
+def triad(device: str, total_bytes: int) -> Kernel:
+    """STREAM's triad over three arrays, in GB as STREAM counts them."""
+    count = total_bytes // 24
+    # The threads that fill an array are those that later read it, which places it on NUMA nodes.
+    a, b, c = (torch.ones(count, dtype=torch.float64, device=device) for _ in range(3))
+    return _on(device, lambda: torch.add(b, c, alpha=3.0, out=a), 24e-9 * count)
+
+
+def nbody(device: str, bodies: int) -> Kernel:
+    """All-pairs gravitational accelerations, in millions of interactions."""
+    position = _random(device, 3, bodies)
+    offset = position.new_empty(3, bodies, bodies)
+    weight = position.new_empty(bodies, bodies)
+
+    def accelerate() -> torch.Tensor:
+        torch.sub(position[:, None, :], position[:, :, None], out=offset)
+        weight.fill_(1e-3)  # softening
+        for axis in offset:
+            weight.addcmul_(axis, axis)
+        return offset.mul_(weight.rsqrt_().pow_(3)).sum(dim=2)
+
+    return _on(device, accelerate, 1e-6 * bodies**2)
+
+
+def training(device: str, batch: int, width: int) -> Kernel:
+    """Forward, backward and an SGD update of a three-layer perceptron, in GFLOP.
+
+    The update is written out because importing torch.optim takes seconds.
+    """
+    inputs = _random(device, batch, width)
+    labels = torch.arange(batch, device=device) % 10
+    layers = [
+        (_random(device, width, out) / width**0.5).requires_grad_() for out in (width, width, 10)
+    ]
+
+    def step() -> None:
+        with torch.enable_grad():
+            logits = ((inputs @ layers[0]).relu() @ layers[1]).relu() @ layers[2]
+            loss = torch.nn.functional.cross_entropy(logits, labels)
+            gradients = torch.autograd.grad(loss, layers)
+        with torch.no_grad():
+            for layer, gradient in zip(layers, gradients, strict=True):
+                # So small a rate that the data, and with it the timing, stays as it is.
+                layer.sub_(gradient, alpha=1e-6)
+
+    return _on(device, step, 1e-9 * batch * width * (10 * width + 60))
+
+
+def shared_memory(descriptor: int, size: int) -> Kernel:
+    """Copies into and out of a mapped file, as a checkpoint in /dev/shm is, in GB."""
+    with open(descriptor, "r+b", closefd=False) as file:
+        mapped = torch.from_numpy(np.memmap(file, dtype=np.float64, shape=size // 8, mode="r+"))
+    private = torch.ones_like(mapped)
+    return Kernel(lambda: private.copy_(mapped.copy_(private)), 2e-9 * size)
+
+
+def _random(device: str, *shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+    generator = torch.Generator().manual_seed(sum(shape))
+    return (torch.rand(shape, generator=generator, dtype=dtype, device="cpu") - 0.5).to(device)
+
+
+def _on(device: str, run: Callable[[], object], work: float) -> Kernel:
+    if device == "cpu":
+        return Kernel(run, work)
+
+    def run_and_wait() -> None:
+        run()
+        torch.get_device_module(device).synchronize(device)
+
+    return Kernel(run_and_wait, work)

@@ -1,0 +1,28 @@
+"""Reads back a report that `rank` wrote."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from hpc_tune.core.errors import InputError
+
+REPORT_FILE = "ranking.json"
+
+
+def load_report(path: Path) -> dict[str, Any]:
+    """The document in a JSON file, or in the folder that holds one."""
+    file = path / REPORT_FILE if path.is_dir() else path
+    remedy = f"name the folder given to `hpc-tune rank --out`, or its {REPORT_FILE}"
+    try:
+        report = json.loads(file.read_bytes())
+    except OSError as error:
+        raise InputError(f"{file}: {error.strerror}; {remedy}") from None
+    except ValueError as error:
+        raise InputError(f"{file}: not JSON ({error}); {remedy}") from None
+    if not isinstance(report, dict) or not isinstance(report.get("nodes"), list):
+        raise InputError(f'{file}: not a ranking report, as it has no list of "nodes"; {remedy}')
+    for number, node in enumerate(report["nodes"], 1):
+        fields = node if isinstance(node, dict) else {}
+        if not (isinstance(fields.get("node"), str) and isinstance(fields.get("slow"), bool)):
+            raise InputError(f'{file}: entry {number} of "nodes" lacks "node" or "slow"; {remedy}')
+    return report

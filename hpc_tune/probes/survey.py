@@ -1,0 +1,93 @@
+"""Measurements of a set of nodes, wherever they came from."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from math import log, sqrt
+from statistics import median
+from typing import Any, NamedTuple
+
+MAD_TO_SIGMA = 1.4826
+
+
+@dataclass(frozen=True)
+class Probe:
+    unit: str = ""
+    lower_is_better: bool = False
+    link: bool = False  # measured between two nodes: each repeat has another partner
+
+    def level(self, value: float) -> float:
+        """A reading on the scale that all statistics use: logarithmic, and higher is faster."""
+        return -log(value) if self.lower_is_better else log(value)
+
+    def slower(self, value: float, reference: float) -> float:
+        """The loss in the probe's own terms: a share more time, or a share less throughput."""
+        return value / reference - 1 if self.lower_is_better else 1 - value / reference
+
+
+class Key(NamedTuple):
+    probe: str
+    device: str
+    kind: str  # devices of one kind are compared with each other
+
+
+@dataclass
+class Node:
+    name: str
+    partition: str = ""
+    hardware: str = ""
+    repeats: dict[Key, list[float]] = field(default_factory=dict)
+    faults: list[str] = field(default_factory=list)  # devices that could not be probed
+    details: dict[str, Any] = field(default_factory=dict)  # copied into the report
+
+    @property
+    def hardware_class(self) -> str:
+        return ", ".join(filter(None, (self.partition, self.hardware))) or "all"
+
+    def add(self, probe: str, device: str, kind: str, values: Iterable[float]) -> None:
+        self.repeats.setdefault(Key(probe, device, kind), []).extend(values)
+
+
+@dataclass
+class Survey:
+    source: str
+    probes: dict[str, Probe] = field(default_factory=dict)
+    nodes: dict[str, Node] = field(default_factory=dict)
+    unmeasured: list[dict[str, str]] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    network: list[dict[str, Any]] = field(default_factory=list)  # one entry for each MPI world
+    assumed_noise: float = 0.02  # of a reading that has no repeats
+
+    def node(self, name: str, partition: str = "") -> Node:
+        if name not in self.nodes:
+            self.nodes[name] = Node(name, partition)
+        return self.nodes[name]
+
+    def skip(self, node: str, partition: str, reason: str) -> None:
+        self.unmeasured.append({"node": node, "partition": partition, "reason": reason})
+
+
+def typical(values: list[float], probe: Probe) -> float:
+    """The value that stands for a device's repeats. No single bad one can move it far.
+
+    A link is as slow as its slower end, so a node's own end is as fast as its best link.
+    """
+    if probe.link or len(values) == 2:
+        return min(values) if probe.lower_is_better else max(values)
+    return median(values)
+
+
+def spread(levels: list[float]) -> float:
+    """A standard deviation from the median absolute deviation, corrected for small samples."""
+    centre = median(levels)
+    count = len(levels)
+    return MAD_TO_SIGMA * median(abs(x - centre) for x in levels) * count / (count - 0.8)
+
+
+def noise(values: list[float]) -> float | None:
+    """The relative scatter of one reading, where repeats show it."""
+    return spread([log(v) for v in values]) if len(values) > 1 else None
+
+
+def standard_error(scatter: float, repeats: int) -> float:
+    """How far the median of that many repeats strays."""
+    return scatter * min(1.0, 1.25 / sqrt(repeats))
