@@ -1,0 +1,138 @@
+"""experiment.yaml: what to tune."""
+
+import math
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from hpc_tune.config import space as spaces
+from hpc_tune.config import values
+from hpc_tune.config.document import read_document
+from hpc_tune.config.schema import (
+    Count,
+    File,
+    Mebibytes,
+    MisfitError,
+    Number,
+    Seconds,
+    Settings,
+    Text,
+    Whole,
+    one_of,
+)
+from hpc_tune.core.model import Rules
+from hpc_tune.core.space import Choice, Space
+
+POPULATION_METHODS = ("pbt",)
+METHODS = (*POPULATION_METHODS, "random")
+
+
+def _staleness(value: Any) -> int | None:
+    if value is None or str(value).lower() == "none":
+        return None
+    try:
+        if (bound := values.integer(value)) >= 0:
+            return bound
+    except ValueError:
+        pass
+    raise ValueError(f"expected 0, 1, 2, ... or none, got {values.show(value)}")
+
+
+def _trainable(value: str) -> str:
+    module, _, name = value.rpartition(":")
+    if not module or not all(part.isidentifier() for part in name.split(".")):
+        raise ValueError(f"expected file.py:Name or package.module:Name, got {value}")
+    return value
+
+
+class SearchSettings(Settings):
+    method: Annotated[str, BeforeValidator(one_of(*METHODS))] = "pbt"
+    interval: Count | None = None
+    quantile_fraction: Annotated[Number, Field(ge=0, le=0.5)] = 0.25
+    resample_probability: Annotated[Number, Field(ge=0, le=1)] = 0.25
+    perturbation_factors: list[Annotated[Number, Field(gt=0)]] = Field(
+        default=[1.2, 0.8], min_length=1
+    )
+
+
+class CheckpointSettings(Settings):
+    persist_every: Seconds = 60.0
+    cache: Text | None = None
+    budget: Mebibytes | None = None
+
+
+class Resources(Settings):
+    cpus: Count | None = None
+    gpus: Annotated[Number, Field(ge=0)] | None = None
+    mem: Mebibytes | None = None
+    threads: Count | None = None
+
+    @model_validator(mode="after")
+    def _whole_gpus(self) -> Self:
+        if self.gpus and self.gpus > 1 and self.gpus != int(self.gpus):
+            raise MisfitError(("gpus",), f"above 1 it must be a whole number, got {self.gpus:g}")
+        return self
+
+
+class StopSettings(Settings):
+    value: Number | None = None
+    time: Annotated[float, BeforeValidator(lambda v: values.duration(v, bare=None))] | None = None
+
+
+class Experiment(File):
+    trainable: Annotated[Text, AfterValidator(_trainable)]
+    metric: Text
+    mode: Annotated[str, BeforeValidator(one_of("max", "min"))]
+    trials: Annotated[Count, Field(le=1_000_000)] = 8
+    steps: Count
+    seed: Whole = 0
+    space: Annotated[dict[str, Any], AfterValidator(lambda space: spaces.normalise(space))] = {}
+    search: Annotated[
+        SearchSettings, BeforeValidator(lambda v: {"method": v} if isinstance(v, str) else v)
+    ] = SearchSettings()
+    staleness: Annotated[int | None, BeforeValidator(_staleness)] = Field(
+        default=1, json_schema_extra={"null": "unbounded"}
+    )
+    checkpoint: CheckpointSettings = CheckpointSettings()
+    resources: Resources = Resources()
+    stop: StopSettings = StopSettings()
+    concurrent: Count | None = None
+    retries: Whole = 2
+    step_timeout: Seconds | None = None
+
+    @model_validator(mode="after")
+    def _grid_fits(self) -> Self:
+        grids = (d for d in self.domains.values() if isinstance(d, Choice) and d.grid)
+        points = math.prod(len(d.values) for d in grids)
+        if points > self.trials:
+            message = f"the space's grid has {points} points; set trials to at least that"
+            raise MisfitError(("trials",), message)
+        return self
+
+    @cached_property
+    def domains(self) -> Space:
+        return spaces.domains(self.space)
+
+    @cached_property
+    def rules(self) -> Rules:
+        population = self.search.method in POPULATION_METHODS
+        return Rules(
+            trials=self.trials,
+            steps=self.steps,
+            interval=self.search.interval or max(1, self.steps // 10),
+            staleness=self.staleness if population else None,
+            population=population,
+            maximise=self.mode == "max",
+            concurrent=self.concurrent,
+            retries=self.retries,
+            persist_every=self.checkpoint.persist_every,
+            stop_value=self.stop.value,
+            stop_seconds=self.stop.time,
+        )
+
+
+def load_experiment(path: Path, overrides: Sequence[str] = ()) -> Experiment:
+    return Experiment.parse(read_document(path, overrides))

@@ -1,0 +1,182 @@
+"""What a backend tells the driver, what the driver asks of it, and what a scheduler decides."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from hpc_tune.core.model import Checkpoint, Slice, Worker
+
+Record = dict[str, Any]  # one line of the journal; docs/archive.md lists the kinds
+
+
+@dataclass(frozen=True, slots=True)
+class WorkerJoined:
+    worker: Worker
+
+
+@dataclass(frozen=True, slots=True)
+class WorkerLost:
+    """The process is gone, but its node and the checkpoints there are not."""
+
+    worker: str
+
+
+@dataclass(frozen=True, slots=True)
+class NodeLeaving:
+    """A warning of preemption or of a time limit. The driver answers with `release`."""
+
+    node: str
+
+
+@dataclass(frozen=True, slots=True)
+class NodeLost:
+    node: str
+
+
+@dataclass(frozen=True, slots=True)
+class SliceDone:
+    slice: Slice
+    checkpoint: str
+    values: Sequence[float]  # the metric after each step; at least one
+    step_seconds: Sequence[float]
+    metrics: Sequence[dict[str, float]] = ()
+    nbytes: int = 0
+    build_seconds: float = 0.0  # making a new instance
+    load_seconds: float = 0.0  # fetching and loading the source
+    save_seconds: float = 0.0
+    finished: bool = False  # the trainable says that it has nothing more to do
+    saved: bool = True  # if not, the state lives on in that worker's instance alone
+
+
+@dataclass(frozen=True, slots=True)
+class SliceFailed:
+    slice: Slice
+    error: str
+    blame: bool = True  # False where the trainable is not at fault
+
+
+@dataclass(frozen=True, slots=True)
+class Progress:
+    """A running slice has finished `steps` steps. Sent about once a second, at best."""
+
+    slice: Slice
+    steps: int
+    step_seconds: float  # the latest step's
+
+
+@dataclass(frozen=True, slots=True)
+class Copied:
+    checkpoint: str
+    node: str
+    ok: bool = True
+
+
+@dataclass(frozen=True, slots=True)
+class CopyLost:
+    checkpoint: str
+    node: str | None  # None is the archive
+
+
+@dataclass(frozen=True, slots=True)
+class Persisted:
+    error: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Suspend:
+    """Wind down: wait up to `patience` seconds for steps under way, then persist."""
+
+    reason: str
+    patience: float = 30.0
+
+
+Event = (
+    WorkerJoined
+    | WorkerLost
+    | NodeLeaving
+    | NodeLost
+    | SliceDone
+    | SliceFailed
+    | Progress
+    | Copied
+    | CopyLost
+    | Persisted
+    | Suspend
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Snapshot:
+    """Everything that a resume needs. `records` are those since the previous snapshot."""
+
+    state: dict[str, Any]
+    checkpoints: dict[str, tuple[str, ...]]  # the nodes that have each; none if already archived
+    records: list[Record] = field(default_factory=list)
+
+
+class Backend(Protocol):
+    """Ray, or the simulator. No call but `poll` may block."""
+
+    def now(self) -> float: ...
+
+    def poll(self, until: float) -> list[Event]:
+        """Wait for events, but not past that time."""
+
+    def start(self, order: Slice) -> None:
+        """Answered by SliceDone or SliceFailed, unless the worker or its node is lost."""
+
+    def trim(self, order: Slice) -> None:
+        """End the slice after the step under way."""
+
+    def copy(self, checkpoint: Checkpoint, holders: tuple[str, ...], node: str) -> None:
+        """Bring a checkpoint to a node. Answered by Copied, unless that node is lost."""
+
+    def drop(self, checkpoint: str, node: str) -> None: ...
+
+    def persist(self, snapshot: Snapshot) -> None:
+        """Answered by Persisted. Records of a snapshot that fails go out with the next."""
+
+    def release(self, node: str, for_good: bool) -> None:
+        """Let the node's job end. The driver has already forgotten it."""
+
+
+@dataclass(frozen=True, slots=True)
+class Run:
+    """Give a ready trial to an idle worker. The slice never passes the end of a generation."""
+
+    trial: int
+    worker: str
+    steps: int
+    seconds: float | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Trim:
+    """End what this worker runs after the step under way."""
+
+    worker: str
+
+
+@dataclass(frozen=True, slots=True)
+class Prefetch:
+    """Copy a waiting trial's checkpoint to this worker's node in the background."""
+
+    trial: int
+    worker: str
+
+
+@dataclass(frozen=True, slots=True)
+class Release:
+    """Give up this node's job, which can no longer help."""
+
+    node: str
+
+
+@dataclass(frozen=True, slots=True)
+class Wake:
+    """Ask again at this time, even if nothing has happened. It replaces any earlier Wake."""
+
+    at: float
+
+
+Decision = Run | Trim | Prefetch | Release | Wake

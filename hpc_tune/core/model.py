@@ -1,0 +1,141 @@
+"""The nouns: lineages, checkpoints, trials, workers and slices."""
+
+import hashlib
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Literal
+
+from hpc_tune.core.space import Config
+
+
+def derive_seed(*parts: object) -> int:
+    """A 32-bit seed that depends on nothing but its arguments, so there is no state to lose."""
+    digest = hashlib.blake2b(repr(parts).encode(), digest_size=4).digest()
+    return int.from_bytes(digest, "big")
+
+
+@dataclass(frozen=True, slots=True)
+class Rules:
+    """What an experiment asks of the driver and the scheduler."""
+
+    trials: int
+    steps: int
+    interval: int
+    staleness: int | None = None
+    population: bool = False  # all trials are under way from the start
+    maximise: bool = True
+    concurrent: int | None = None
+    retries: int = 2
+    persist_every: float = 60.0
+    stop_value: float | None = None
+    stop_seconds: float | None = None
+
+    def merit(self, value: float | None) -> float:
+        """Higher is better; a missing or non-finite value ranks last."""
+        if value is None or not math.isfinite(value):
+            return -math.inf
+        return value if self.maximise else -value
+
+    def hits_target(self, value: float | None) -> bool:
+        return self.stop_value is not None and self.merit(value) >= self.merit(self.stop_value)
+
+    def boundary_after(self, step: int) -> int:
+        return min((step // self.interval + 1) * self.interval, self.steps)
+
+    def is_boundary(self, step: int) -> bool:
+        return step > 0 and (step % self.interval == 0 or step >= self.steps)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Segment:
+    """A stretch of a lineage: from step `start` on, `trial`'s seeds and this config."""
+
+    id: int
+    parent: "Segment | None" = field(repr=False)
+    start: int
+    trial: int
+    config: Config
+
+    def ancestry(self) -> Iterator["Segment"]:
+        """This segment, then each one before it."""
+        segment: Segment | None = self
+        while segment is not None:
+            yield segment
+            segment = segment.parent
+
+    def at(self, step: int) -> "Segment":
+        """The segment of this lineage that trains on from `step` finished steps."""
+        return next(s for s in self.ancestry() if s.start <= step)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Checkpoint:
+    """The state after `step` steps along `segment`. Where its bytes are is `Custody`'s business."""
+
+    id: str
+    segment: Segment
+    step: int
+    value: float | None
+    nbytes: int = 0
+
+
+@dataclass(slots=True, eq=False)
+class Trial:
+    id: int
+    segment: Segment
+    checkpoint: Checkpoint | None = None
+    reached: int = 0  # above `step` only while steps lost with a checkpoint are trained again
+    judged: int = 0  # the last generation's end at which its fate is settled
+    value: float | None = None
+    status: Literal["live", "done", "failed"] = "live"
+    halted: bool = False  # ended by itself or by the search, so more `steps` do not revive it
+    broken: bool = False  # out of retries, and waiting to be replaced by a clone
+    failures: int = 0
+    avoid: set[str] = field(default_factory=set)  # hosts that failed it in this generation
+    error: str | None = None
+    worker: str | None = None  # where it runs, or last ran
+
+    @property
+    def step(self) -> int:
+        return self.checkpoint.step if self.checkpoint else 0
+
+    @property
+    def config(self) -> Config:
+        return self.segment.config
+
+
+@dataclass(frozen=True, slots=True)
+class Worker:
+    id: str
+    node: str  # one cache of checkpoints; a host that comes back is a new node
+    host: str
+    prior: float = 1.0  # the probes' speed, in no particular unit
+    group: str = ""
+    device: str = "cpu"
+    grace: float | None = None  # seconds of warning before a preemption; None if there are none
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Slice:
+    """An order: up to `steps` steps of one trial on one worker, then a checkpoint."""
+
+    id: int
+    trial: int
+    worker: Worker
+    segment: Segment
+    source: Checkpoint | None
+    steps: int
+    seconds: float  # stop rather than begin a step, the first apart, that would end later than this
+    sent: float
+    holders: tuple[str, ...] = ()  # the nodes that have `source`; with none, the archive has it
+    moved: bool = False  # `source` was made on another worker
+
+    @property
+    def start(self) -> int:
+        return self.source.step if self.source else 0
+
+    @property
+    def long_step(self) -> float:
+        """After a step this long the slice ends, as the next might outlast a preemption's grace."""
+        return math.inf if self.worker.grace is None else self.worker.grace / 3

@@ -1,0 +1,68 @@
+"""The state of a run: the driver changes it, and a scheduler only reads it."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from hpc_tune.core.custody import Custody
+from hpc_tune.core.events import Decision, Event, Record
+from hpc_tune.core.model import Checkpoint, Rules, Slice, Trial, Worker
+
+
+@dataclass(eq=False)
+class State:
+    rules: Rules
+    custody: Custody
+    trials: dict[int, Trial] = field(default_factory=dict)
+    live: dict[int, Trial] = field(default_factory=dict)
+    # Live trials that may start a slice now: not running, judged, and within the staleness bound.
+    ready: dict[int, Trial] = field(default_factory=dict)
+    # Trials that began, ended, moved on, fell back, were cloned or became ready since `decide`.
+    changed: set[int] = field(default_factory=set)
+    workers: dict[str, Worker] = field(default_factory=dict)  # without those that are leaving
+    idle: dict[str, Worker] = field(default_factory=dict)
+    running: dict[str, Slice] = field(default_factory=dict)  # by worker, leaving ones too
+    hosts: Counter[str] = field(default_factory=Counter)  # the number of workers on each
+    floor: int = 0  # the generations that every live trial has finished
+    best: Checkpoint | None = None
+    counts: Counter[str] = field(default_factory=Counter)  # steps, repeated, slices, moves, clones
+    journal: list[Record] = field(default_factory=list)  # since the last snapshot
+
+    @property
+    def unborn(self) -> int:
+        """Trials that the search has yet to propose."""
+        return self.rules.trials - len(self.trials)
+
+    @property
+    def ceiling(self) -> int:
+        """The step that no trial may pass until the floor rises."""
+        if self.rules.staleness is None:
+            return self.rules.steps
+        return min((self.floor + self.rules.staleness + 1) * self.rules.interval, self.rules.steps)
+
+    def room(self, trial: Trial) -> int:
+        """The most steps that the trial's next slice can have."""
+        end = self.rules.boundary_after(trial.step)
+        if trial.step < trial.reached:
+            end = min(end, trial.reached)
+        return end - trial.step
+
+    def allows(self, trial: Trial, worker: Worker) -> bool:
+        """A trial that failed is retried on another host, where there is one."""
+        return worker.host not in trial.avoid or trial.avoid.issuperset(self.hosts)
+
+    def holders(self, trial: Trial) -> tuple[str, ...]:
+        """The nodes on which the trial's checkpoint is at hand."""
+        return self.custody.holders(trial.checkpoint)
+
+
+class Scheduler(Protocol):
+    """Decides where and for how long, from the state and the events alone: no clock and no I/O."""
+
+    def observe(self, state: State, event: Event, now: float) -> None:
+        """Learn from an event that the driver has already applied."""
+
+    def decide(self, state: State, now: float) -> list[Decision]: ...
+
+    def speed(self, worker: str) -> float | None:
+        """Steps a second for a trial of typical cost, once that has been measured."""

@@ -1,0 +1,408 @@
+"""The event loop: apply events, ask the scheduler, carry out its decisions."""
+
+import logging
+import math
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from hpc_tune.core import events as ev
+from hpc_tune.core.custody import Custody
+from hpc_tune.core.model import Checkpoint, Rules, Slice, Trial, Worker
+from hpc_tune.core.state import Scheduler, State
+from hpc_tune.engine.population import Population
+from hpc_tune.engine.snapshots import Persister
+from hpc_tune.search.base import Search
+
+log = logging.getLogger(__name__)
+
+STRIKES = 3  # trials that fail on a host, and then succeed elsewhere, before it is set aside
+LAST_TRIES = 4  # at the final snapshot, once the run has been told to stop
+
+
+@dataclass(frozen=True)
+class Outcome:
+    state: Literal["finished", "failed", "suspended"]
+    reason: str = ""
+
+
+class Driver:
+    def __init__(
+        self,
+        rules: Rules,
+        search: Search,
+        scheduler: Scheduler,
+        backend: ev.Backend,
+        min_workers: int = 1,
+        listener: Callable[[ev.Record], None] | None = None,
+    ) -> None:
+        self.state = State(rules, Custody(backend))
+        self.scheduler = scheduler
+        self.population = Population(self.state, search, self._note)
+        self.persister = Persister(self.population, backend)
+        self.training = False  # whether `min_workers` have joined
+        self.trained_seconds = 0.0  # over all resumes
+        self._backend = backend
+        self._listener = listener
+        self._min_workers = min_workers
+        self._clock = backend.now()
+        self._wake = math.inf
+        self._leaving: dict[str, bool] = {}  # node: whether for good
+        self._strikes: Counter[str] = Counter()
+        self._set_aside: set[str] = set()
+        self._origins: dict[int, tuple[str, str]] = {}  # trial: (its checkpoint, who made it)
+        self._ending: Outcome | None = None
+        self._patience = math.inf
+        self._told_to_stop = False
+        self._last_snapshot_begun = False
+        self._outcome: Outcome | None = None
+
+    def restore(
+        self, document: dict[str, Any], records: Iterable[ev.Record], archived: Collection[str]
+    ) -> None:
+        self.trained_seconds = document["trained_seconds"]
+        self.persister.restore(document, records, archived)
+
+    def run(self) -> Outcome:
+        while (outcome := self.turn()) is None:
+            pass
+        return outcome
+
+    def turn(self, longest: float = math.inf) -> Outcome | None:
+        """Act, then wait up to `longest` seconds for events and apply them."""
+        self._act(self._backend.now())
+        now = self._backend.now()
+        until = min(now + longest, self._wake, self._patience)
+        if not self.persister.busy:
+            until = min(until, max(self.persister.due, now))
+        budget = self.state.rules.stop_seconds
+        if budget is not None and self.training and not self._ending:
+            until = min(until, now + budget - self.trained_seconds + 1e-6)
+        events = self._backend.poll(until)
+        now = self._backend.now()
+        if self.training:
+            self.trained_seconds += now - self._clock
+        self._clock = now
+        for event in events:
+            if self._apply(event, now):
+                self.scheduler.observe(self.state, event, now)
+        return self._outcome
+
+    def _act(self, now: float) -> None:
+        state, rules = self.state, self.state.rules
+        if self._wake <= now:
+            self._wake = math.inf
+        if not self._ending:
+            self.training = self.training or len(state.workers) >= self._min_workers
+            room = rules.concurrent or max(1, len(state.workers))
+            self.population.grow(rules.trials if rules.population else room)
+            self._check_end(now)
+        if self.training and not self._ending:
+            decisions = self.scheduler.decide(state, now)
+            state.changed.clear()
+            for decision in decisions:
+                self._carry_out(decision, now)
+        self._see_off()
+        if self._ending and not self._last_snapshot_begun:
+            self._wind_down(self._ending, now)
+        elif now >= self.persister.due and not self.persister.busy:
+            self._persist("running")
+
+    def _check_end(self, now: float) -> None:
+        state, rules = self.state, self.state.rules
+        if not state.live:
+            if all(t.status == "failed" for t in state.trials.values()):
+                error = next((t.error for t in state.trials.values() if t.error), "")
+                self._end(Outcome("failed", f"every trial failed:\n{error}"), now)
+            else:
+                self._end(Outcome("finished"), now)
+        elif state.best and rules.hits_target(state.best.value):
+            self._end(Outcome("finished", f"the target of {rules.stop_value:g} is reached"), now)
+        elif rules.stop_seconds is not None and self.trained_seconds >= rules.stop_seconds:
+            self._end(Outcome("finished", "the time budget is spent"), now)
+
+    def _end(self, outcome: Outcome, now: float, patience: float = 30.0) -> None:
+        self._patience = min(self._patience, now + patience)
+        if not self._ending:
+            self._ending, self._wake = outcome, math.inf
+            self.persister.hurry()
+            for order in self.state.running.values():
+                self._backend.trim(order)
+
+    def _wind_down(self, outcome: Outcome, now: float) -> None:
+        if self.state.running and now < self._patience:
+            self.persister.due = max(self.persister.due, self._patience)
+            return
+        self._patience = math.inf
+        for worker in list(self.state.running):
+            self._abandon(worker)
+        self.persister.hurry()
+        if self.persister.busy or now < self.persister.due:
+            return
+        if outcome.state == "finished":
+            if not outcome.reason and self.state.live:  # a last checkpoint was lost meanwhile
+                self._ending = Outcome("suspended", "stopped") if self._told_to_stop else None
+                self._wake = now
+                return
+            self.population.halt_all()
+        self._last_snapshot_begun = True
+        self._persist(outcome.state)
+
+    def _persist(self, state: str) -> None:
+        self.persister.begin({"state": state, "trained_seconds": self.trained_seconds})
+
+    def _carry_out(self, decision: ev.Decision, now: float) -> None:
+        state = self.state
+        match decision:
+            case ev.Run(trial, worker, steps, seconds):
+                self._start(state.ready[trial], state.idle[worker], steps, seconds, now)
+            case ev.Trim(worker):
+                self._backend.trim(state.running[worker])
+            case ev.Prefetch(trial, worker):
+                if checkpoint := state.trials[trial].checkpoint:
+                    state.custody.fetch(checkpoint, state.workers[worker].node)
+            case ev.Release(node):
+                self._dismiss(node, for_good=True)
+            case ev.Wake(at):
+                self._wake = at
+
+    def _start(
+        self, trial: Trial, worker: Worker, steps: int, seconds: float | None, now: float
+    ) -> None:
+        state = self.state
+        self.population.take(trial)
+        source = trial.checkpoint
+        state.counts["slices"] += 1
+        order = Slice(
+            id=state.counts["slices"],
+            trial=trial.id,
+            worker=worker,
+            segment=trial.segment.at(trial.step),
+            source=source,
+            steps=max(1, min(steps, state.room(trial))),
+            # What has not been checkpointed cannot be persisted.
+            seconds=min(
+                math.inf if seconds is None else seconds, max(state.rules.persist_every, 10)
+            ),
+            sent=now,
+            holders=state.custody.holders(source),
+            moved=source is not None and self._origins.get(trial.id) != (source.id, worker.id),
+        )
+        del state.idle[worker.id]
+        state.running[worker.id] = order
+        state.custody.hold(("slice", order.id), source)
+        trial.worker = worker.id
+        self._backend.start(order)
+
+    def _apply(self, event: ev.Event, now: float) -> bool:
+        """False for news of a slice that was given up on, which must not count."""
+        state = self.state
+        match event:
+            case ev.SliceDone() | ev.SliceFailed() | ev.Progress() if (
+                state.running.get(event.slice.worker.id) is not event.slice
+            ):
+                if isinstance(event, ev.SliceDone):
+                    state.custody.found(event.checkpoint, event.slice.worker.node)
+                return False
+            case ev.SliceDone():
+                self._slice_done(event, now)
+            case ev.SliceFailed():
+                self._slice_failed(event, now)
+            case ev.WorkerJoined(worker):
+                return self._join(worker, now)
+            case ev.WorkerLost(worker):
+                self._abandon(worker)
+                self._remove([worker])
+            case ev.NodeLeaving(node):
+                self._dismiss(node, for_good=False)
+            case ev.NodeLost(node):
+                self._forget(node)
+            case ev.Copied(checkpoint, node, ok):
+                state.custody.copied(checkpoint, node, ok)
+            case ev.CopyLost(checkpoint, node):
+                state.custody.lost(checkpoint, node)
+                self.population.mend()
+            case ev.Persisted(error):
+                self._persisted(error)
+            case ev.Suspend(reason, patience):
+                self._told_to_stop = True
+                if not self._last_snapshot_begun:
+                    self._end(Outcome("suspended", reason), now, patience)
+        return True
+
+    def _slice_done(self, event: ev.SliceDone, now: float) -> None:
+        state, order = self.state, event.slice
+        trial, worker, steps = state.trials[order.trial], order.worker, len(event.values)
+        end = order.start + steps
+        checkpoint = Checkpoint(
+            event.checkpoint, order.segment, end, event.values[-1], event.nbytes
+        )
+        repeated = end <= trial.reached
+        state.counts["repeated" if repeated else "steps"] += steps
+        state.counts["moves"] += order.moved
+        self._note(
+            {
+                "kind": "slice",
+                "trial": trial.id,
+                "segment": order.segment.id,
+                "worker": worker.id,
+                "start": order.start,
+                "asked": order.steps,
+                "sent": order.sent,
+                "ended": now,
+                "values": list(event.values),
+                "metrics": list(event.metrics),
+                "step_seconds": list(event.step_seconds),
+                "build_seconds": event.build_seconds,
+                "load_seconds": event.load_seconds,
+                "save_seconds": event.save_seconds,
+                "moved": order.moved,
+                "repeated": repeated,
+            }
+        )
+        state.custody.hold(("made", order.id), checkpoint)
+        if event.saved:
+            state.custody.found(checkpoint.id, worker.node)
+        if order.source and order.moved and order.holders:
+            state.custody.found(order.source.id, worker.node)
+        self._origins[trial.id] = checkpoint.id, worker.id
+        self._strikes.pop(worker.host, None)
+        suspects = trial.avoid - {worker.host} if state.rules.is_boundary(end) else set()
+        self.population.advance(trial, checkpoint, event.finished)
+        if event.saved and event.step_seconds[-1] >= order.long_step:
+            state.custody.secure(trial.id, trial.checkpoint)
+            if len(state.hosts) < 2:
+                self.persister.hurry()
+        state.custody.hold(("made", order.id), None)
+        self._vacate(order)
+        for host in sorted(suspects):
+            self._strike(host)
+        if not event.saved:
+            stays = trial.id in state.ready and trial.checkpoint is checkpoint
+            if stays and worker.id in state.idle and not self._ending:
+                self._start(trial, worker, state.room(trial), None, now)
+            else:
+                self.population.fall_back(trial)
+
+    def _slice_failed(self, event: ev.SliceFailed, now: float) -> None:
+        order = event.slice
+        trial = self.state.trials[order.trial]
+        self._vacate(order)
+        if not event.blame or order.worker.node in self._leaving:
+            self.population.give_back(trial)
+            return
+        known = any(t.error == event.error for t in self.state.live.values())
+        told = event.error.strip().splitlines()[-1] if known else f"\n{event.error}"
+        log.warning("trial %d failed on %s: %s", trial.id, order.worker.id, told)
+        self._note(
+            {
+                "kind": "failure",
+                "trial": trial.id,
+                "worker": order.worker.id,
+                "time": now,
+                "error": event.error,
+            }
+        )
+        self.population.fail(trial, order.worker.host, event.error)
+
+    def _strike(self, host: str) -> None:
+        self._strikes[host] += 1
+        if self._strikes[host] >= STRIKES and host not in self._set_aside:
+            log.warning("%s is set aside: trials that fail there succeed elsewhere", host)
+            self._set_aside.add(host)
+            for node in {w.node for w in self.state.workers.values() if w.host == host}:
+                self._dismiss(node, for_good=True)
+
+    def _persisted(self, error: str | None) -> None:
+        self.persister.end(error)
+        if not self._last_snapshot_begun:
+            return
+        if error is None:
+            self._outcome = self._ending
+        elif self._told_to_stop and self.persister.failures >= LAST_TRIES:
+            reason = f"the last snapshot could not be written, so the one before stands: {error}"
+            self._outcome = Outcome("suspended", reason)
+        else:
+            self._last_snapshot_begun = False
+
+    def _join(self, worker: Worker, now: float) -> bool:
+        state = self.state
+        if worker.node in self._leaving:
+            return False
+        if worker.host in self._set_aside:
+            self._leaving[worker.node] = True
+            return False
+        state.workers[worker.id] = state.idle[worker.id] = worker
+        state.hosts[worker.host] += 1
+        state.custody.add_node(worker.node, worker.host)
+        self._note(
+            {
+                "kind": "joined",
+                "worker": worker.id,
+                "host": worker.host,
+                "group": worker.group,
+                "device": worker.device,
+                "prior": worker.prior,
+                "time": now,
+            }
+        )
+        return True
+
+    def _remove(self, workers: Iterable[str]) -> None:
+        state = self.state
+        for name in workers:
+            state.idle.pop(name, None)
+            if worker := state.workers.pop(name, None):
+                state.hosts[worker.host] -= 1
+                if not state.hosts[worker.host]:
+                    del state.hosts[worker.host]
+                self._note({"kind": "left", "worker": name, "time": self._backend.now()})
+
+    def _vacate(self, order: Slice) -> None:
+        del self.state.running[order.worker.id]
+        self.state.custody.hold(("slice", order.id), None)
+        if order.worker.id in self.state.workers:
+            self.state.idle[order.worker.id] = order.worker
+
+    def _abandon(self, worker: str) -> None:
+        if order := self.state.running.get(worker):
+            self._vacate(order)
+            self.population.give_back(self.state.trials[order.trial])
+
+    def _orders_on(self, node: str) -> list[Slice]:
+        return [order for order in self.state.running.values() if order.worker.node == node]
+
+    def _dismiss(self, node: str, for_good: bool) -> None:
+        self._leaving.setdefault(node, for_good)
+        self.state.custody.close_node(node)
+        self._remove([w.id for w in self.state.workers.values() if w.node == node])
+        for order in self._orders_on(node):
+            self._backend.trim(order)
+
+    def _see_off(self) -> None:
+        """Release each leaving node once it runs nothing and holds nothing that others lack."""
+        custody = self.state.custody
+        for node, for_good in list(self._leaving.items()):
+            if custody.has_targets():
+                clear = custody.evacuate(node)
+            else:
+                clear = self.persister.has_all_from(node)
+                if not clear and not self.persister.busy:
+                    self.persister.hurry()
+            if clear and not self._orders_on(node):
+                self._forget(node)
+                self._backend.release(node, for_good)
+
+    def _forget(self, node: str) -> None:
+        self._leaving.pop(node, None)
+        self.state.custody.remove_node(node)
+        self._remove([w.id for w in self.state.workers.values() if w.node == node])
+        for order in self._orders_on(node):
+            self._abandon(order.worker.id)
+        self.population.mend()
+
+    def _note(self, record: ev.Record) -> None:
+        self.state.journal.append(record)
+        if self._listener:
+            self._listener(record)

@@ -1,0 +1,295 @@
+"""The life of trials: birth, generations, judgement, clones, failure and falling back."""
+
+import logging
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from typing import Literal
+
+from hpc_tune.core.events import Record
+from hpc_tune.core.model import Checkpoint, Segment, Trial
+from hpc_tune.core.space import Config
+from hpc_tune.core.state import State
+from hpc_tune.search.base import Clone, Fate, Search
+
+log = logging.getLogger(__name__)
+
+
+class Population:
+    """Keeps `state.ready` to the trials that may run, which guarantees the staleness bound."""
+
+    def __init__(self, state: State, search: Search, note: Callable[[Record], None]) -> None:
+        self.state = state
+        self.search = search
+        self.donors: dict[str, Checkpoint] = {}
+        self.next_segment = 0
+        self._rules = state.rules
+        self._custody = state.custody
+        self._note = note
+        self._running: set[int] = set()
+        self._levels: Counter[int] = Counter()  # live trials, by the generations they have finished
+        self._parked: defaultdict[int, dict[int, Trial]] = defaultdict(dict)  # by step
+
+    def grow(self, room: int) -> None:
+        """Start trials until `room` of them are live."""
+        born = []
+        while self.state.unborn > 0 and len(self.state.live) < room:
+            number = len(self.state.trials)
+            config = self.search.propose(number)
+            if config is None:
+                break
+            born.append(Trial(number, self._branch(None, 0, number, config)))
+            self.enrol(born[-1])
+        if born:
+            self.state.floor = 0
+            for trial in born:
+                self._place(trial)
+
+    def enrol(self, trial: Trial) -> None:
+        self.state.trials[trial.id] = trial
+        self.state.changed.add(trial.id)
+        if trial.status == "live":
+            self.state.live[trial.id] = trial
+            self._levels[self._level(trial)] += 1
+        self._point(trial, trial.checkpoint)
+
+    def wake_all(self) -> None:
+        """Work out afresh who may run, after trials were enrolled from a snapshot."""
+        self.sync_donors()
+        self.state.floor = min(self._levels, default=0)
+        for trial in list(self.state.live.values()):
+            self._place(trial)
+        self._settle()
+
+    def take(self, trial: Trial) -> None:
+        """The trial is about to run, so this is the last chance to judge it."""
+        del self.state.ready[trial.id]
+        self._running.add(trial.id)
+        if self._awaits_judgement(trial):
+            verdict = self.search.judge(trial, len(self.state.live), self._complete(trial.reached))
+            if isinstance(verdict, Clone):
+                self._clone(trial, verdict)
+            trial.judged = trial.reached
+
+    def give_back(self, trial: Trial) -> None:
+        """Its slice came to nothing."""
+        self._running.discard(trial.id)
+        self._mend(trial)
+        self._place(trial)
+
+    def advance(self, trial: Trial, checkpoint: Checkpoint, finished: bool) -> None:
+        """Its slice ended in this checkpoint."""
+        self._running.discard(trial.id)
+        self._point(trial, checkpoint)
+        self._rate(checkpoint, finished)
+        fresh = checkpoint.step > trial.reached
+        ends_generation = self._rules.is_boundary(checkpoint.step)
+        if fresh:
+            self._reach(trial, checkpoint.step)
+            trial.value = checkpoint.value
+            trial.halted = finished
+        if (ends_generation or finished) and self._custody.exists(checkpoint):
+            self._custody.secure(trial.id, checkpoint)
+        if fresh and ends_generation:
+            trial.failures, trial.error = 0, None
+            trial.avoid.clear()
+            self.search.record(trial, checkpoint)
+            self.sync_donors()
+        self._place(trial)
+        self._settle(checkpoint.step)
+
+    def fail(self, trial: Trial, host: str, error: str) -> None:
+        trial.failures += 1
+        trial.error = error
+        trial.avoid.add(host)
+        if trial.failures <= self._rules.retries:
+            self.give_back(trial)
+            return
+        self._running.discard(trial.id)
+        boundary = self._rules.boundary_after(trial.reached)
+        if self._rules.population and boundary < self._rules.steps:
+            # It sits out the generation and ranks last at its end, whichever step it failed at.
+            trial.broken = True
+            self._reach(trial, boundary)
+            self.search.record(trial, None)
+            self._place(trial)
+        else:
+            self._end(trial, "failed")
+        self._settle(boundary)
+
+    def mend(self) -> None:
+        """Copies were lost: let each trial that has none left fall back along its lineage."""
+        for trial in self.state.trials.values():
+            if trial.id in self._running or trial.status == "failed" or trial.broken:
+                continue
+            if trial.checkpoint is None or self._custody.exists(trial.checkpoint):
+                continue
+            if trial.status == "done":
+                if not trial.checkpoint.nbytes:  # it never saved anything
+                    continue
+                trial.status = "live"
+                self.enrol(trial)
+            self._parked.get(trial.reached, {}).pop(trial.id, None)
+            self._mend(trial)
+            self._place(trial)
+
+    def fall_back(self, trial: Trial) -> None:
+        """The state that a trial kept in its worker alone is being given up."""
+        if trial.status == "live" and not trial.broken and self._mend(trial):
+            self._parked.get(trial.reached, {}).pop(trial.id, None)
+            self._place(trial)
+
+    def halt_all(self) -> None:
+        """The run has met its `stop` condition."""
+        self._parked.clear()
+        for trial in list(self.state.live.values()):
+            self._end(trial, "failed" if trial.broken else "done")
+
+    def sync_donors(self) -> None:
+        for donor, needed in self.search.donor_changes():
+            self._custody.hold(("donor", donor.id), donor if needed else None)
+            if needed:
+                self.donors[donor.id] = donor
+            else:
+                self.donors.pop(donor.id, None)
+
+    def rank(self, checkpoint: Checkpoint, final: bool = False) -> tuple[bool, float, int, int]:
+        """Where slices end depends on placement, so those at a generation's end take precedence."""
+        rules = self._rules
+        fixed = final or rules.is_boundary(checkpoint.step) or rules.hits_target(checkpoint.value)
+        merit = rules.merit(checkpoint.value)
+        return fixed and merit > float("-inf"), merit, -checkpoint.step, -checkpoint.segment.trial
+
+    def crown(self, checkpoint: Checkpoint | None) -> None:
+        self.state.best = checkpoint
+        self._custody.hold("best", checkpoint, warm=False)
+        if checkpoint and self._rules.is_boundary(checkpoint.step):
+            self._custody.secure("best", checkpoint)
+
+    def _rate(self, checkpoint: Checkpoint, final: bool) -> None:
+        best = self.state.best
+        if self._rules.merit(checkpoint.value) == float("-inf"):
+            return
+        if best is None:
+            self.crown(checkpoint)
+            return
+        owner = self.state.trials[best.segment.trial]
+        again = (best.segment, best.step) == (checkpoint.segment, checkpoint.step)
+        to_beat = self.rank(best, owner.halted and owner.reached == best.step)
+        if self.rank(checkpoint, final) > to_beat or (again and not self._custody.exists(best)):
+            self.crown(checkpoint)
+
+    def _place(self, trial: Trial) -> None:
+        """Put a live trial that is not running where it belongs: ready, parked or ended."""
+        state = self.state
+        state.ready.pop(trial.id, None)
+        state.changed.add(trial.id)
+        if trial.broken or trial.step == trial.reached:
+            if trial.halted or trial.reached >= self._rules.steps:
+                self._end(trial, "failed" if trial.broken else "done")
+                return
+            fate = Fate.WAIT if trial.reached >= state.ceiling else self._judge(trial)
+            if fate is Fate.WAIT:
+                self._parked[trial.reached][trial.id] = trial
+                return
+            if fate is Fate.STOP:
+                trial.halted = True
+                self._end(trial, "failed" if trial.broken else "done")
+                return
+        state.ready[trial.id] = trial
+
+    def _judge(self, trial: Trial) -> Fate:
+        if not self._awaits_judgement(trial):
+            return Fate.CONTINUE
+        verdict = self.search.judge(trial, len(self.state.live), self._complete(trial.reached))
+        if isinstance(verdict, Fate):
+            return verdict
+        self._clone(trial, verdict)
+        return Fate.CONTINUE
+
+    def _awaits_judgement(self, trial: Trial) -> bool:
+        at_end = trial.broken or trial.step == trial.reached
+        return at_end and trial.judged < trial.reached and trial.reached % self._rules.interval == 0
+
+    def _complete(self, step: int) -> bool:
+        return self.state.floor >= step // self._rules.interval
+
+    def _settle(self, step: int | None = None) -> None:
+        """Raise the floor, and look again at the trials for which that or a new score matters."""
+        while self._levels and (floor := min(self._levels)) > self.state.floor:
+            self.state.floor = floor
+            parked = [t for trials in self._parked.values() for t in trials.values()]
+            self._parked.clear()
+            waiting = [t for t in self.state.ready.values() if self._awaits_judgement(t)]
+            for trial in sorted(parked + waiting, key=lambda t: t.id):
+                self._place(trial)
+            self.search.retire(floor * self._rules.interval)
+            self.sync_donors()
+        if step is not None and step < self.state.ceiling:
+            waiters = self._parked.get(step, {})
+            while waiters:
+                trial = waiters.pop(next(iter(waiters)))
+                self._place(trial)
+                if trial.id in waiters:  # the rest wait for the same thing
+                    break
+            if self._levels and min(self._levels) > self.state.floor:
+                self._settle()
+
+    def _clone(self, trial: Trial, clone: Clone) -> None:
+        trial.segment = self._branch(clone.donor.segment, trial.reached, trial.id, clone.config)
+        trial.value = clone.donor.value
+        trial.judged = trial.reached
+        trial.broken, trial.failures, trial.error = False, 0, None
+        trial.avoid.clear()
+        self.state.counts["clones"] += 1
+        self._point(trial, clone.donor)
+        self._mend(trial)
+        self._custody.secure(trial.id, trial.checkpoint)
+
+    def _mend(self, trial: Trial) -> bool:
+        if trial.checkpoint is None or self._custody.exists(trial.checkpoint):
+            return False
+        self._point(trial, self._custody.newest_along(trial.segment, trial.reached))
+        if trial.step < trial.reached:
+            log.info("trial %d goes back from step %d to %d", trial.id, trial.reached, trial.step)
+        return True
+
+    def _end(self, trial: Trial, status: Literal["done", "failed"]) -> None:
+        trial.status = status
+        del self.state.live[trial.id]
+        self.state.ready.pop(trial.id, None)
+        self._count(self._level(trial), -1)
+        self._point(trial, trial.checkpoint)
+        self.search.finish(trial)
+
+    def _point(self, trial: Trial, checkpoint: Checkpoint | None) -> None:
+        trial.checkpoint = checkpoint
+        self.state.changed.add(trial.id)
+        self._custody.hold(("trial", trial.id), checkpoint, warm=trial.status == "live")
+
+    def _reach(self, trial: Trial, step: int) -> None:
+        self._count(self._level(trial), -1)
+        trial.reached = step
+        self._count(self._level(trial), +1)
+
+    def _level(self, trial: Trial) -> int:
+        return trial.reached // self._rules.interval
+
+    def _count(self, level: int, change: int) -> None:
+        self._levels[level] += change
+        if not self._levels[level]:
+            del self._levels[level]
+
+    def _branch(self, parent: Segment | None, start: int, trial: int, config: Config) -> Segment:
+        segment = Segment(self.next_segment, parent, start, trial, config)
+        self.next_segment += 1
+        self._note(
+            {
+                "kind": "segment",
+                "id": segment.id,
+                "parent": parent.id if parent else None,
+                "start": start,
+                "trial": trial,
+                "config": config,
+            }
+        )
+        return segment

@@ -1,0 +1,74 @@
+"""What a search method is to the driver."""
+
+import itertools
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from enum import Enum
+from random import Random
+from typing import Any
+
+from hpc_tune.core.model import Checkpoint, Rules, Trial, derive_seed
+from hpc_tune.core.space import Choice, Config, Space, nest
+
+
+class Fate(Enum):
+    CONTINUE = "continue"
+    WAIT = "wait"  # for more scores at this step
+    STOP = "stop"
+
+
+@dataclass(frozen=True)
+class Clone:
+    donor: Checkpoint
+    config: Config
+
+
+Verdict = Fate | Clone
+
+
+class Search:
+    """Random search over the space's grid, if any. Other methods override what they need."""
+
+    def __init__(self, space: Space, rules: Rules, seed: int) -> None:
+        self.space = space
+        self.rules = rules
+        self.seed = seed
+        axes = {k: d.values for k, d in space.items() if isinstance(d, Choice) and d.grid}
+        points = itertools.islice(itertools.product(*axes.values()), rules.trials)
+        self._grid = [dict(zip(axes, point, strict=True)) for point in points]
+
+    def propose(self, trial: int) -> Config | None:
+        """A new trial's config, or None for nothing until another trial ends."""
+        rng = Random(derive_seed(self.seed, "propose", trial))
+        values = {key: domain.sample(rng) for key, domain in self.space.items()}
+        return nest(values | self._grid[trial % len(self._grid)])
+
+    def record(self, trial: Trial, checkpoint: Checkpoint | None) -> None:
+        """The trial has ended a generation; with no checkpoint, by failing."""
+
+    def judge(self, trial: Trial, live: int, complete: bool) -> Verdict:
+        """The fate of a trial at a generation's end; `complete` if no live trial is behind it.
+
+        It may be asked again, as more scores arrive, until the trial goes on.
+        """
+        return Fate.STOP if trial.broken else Fate.CONTINUE
+
+    def finish(self, trial: Trial) -> None:
+        """The trial is done or has failed."""
+
+    def retire(self, step: int) -> None:
+        """Every live trial has reached `step`, so none will be judged at an earlier one."""
+
+    def forget_failures(self) -> None:
+        """A run that failed is being tried again."""
+
+    def donor_changes(self) -> Iterable[tuple[Checkpoint, bool]]:
+        """The checkpoints that a later clone has come to need (True) or no longer can (False)."""
+        return ()
+
+    def dump(self) -> dict[str, Any]:
+        """The state, fit for JSON. It names checkpoints by id."""
+        return {}
+
+    def load(self, state: dict[str, Any], checkpoints: Mapping[str, Checkpoint]) -> None:
+        """The reverse of `dump`."""

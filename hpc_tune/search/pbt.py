@@ -1,0 +1,159 @@
+"""Population-Based Training (Jaderberg et al. 2017), comparing trials at equal steps only."""
+
+import math
+from bisect import bisect_left, bisect_right, insort
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from random import Random
+from typing import Any
+
+from hpc_tune.core.model import Checkpoint, Rules, Trial, derive_seed
+from hpc_tune.core.space import Choice, Config, Domain, Range, Space, lookup, nest
+from hpc_tune.search.base import Clone, Fate, Search, Verdict
+
+
+@dataclass
+class _Scores:
+    """What was recorded at one step."""
+
+    order: list[tuple[float, int]] = field(default_factory=list)  # (-merit, trial), best first
+    merit: dict[int, float] = field(default_factory=dict)
+    donors: dict[int, Checkpoint] = field(default_factory=dict)
+
+    def place(self, trial: int) -> int:
+        return bisect_left(self.order, (-self.merit[trial], trial))
+
+
+class PBT(Search):
+    def __init__(
+        self,
+        space: Space,
+        rules: Rules,
+        seed: int,
+        quantile_fraction: float = 0.25,
+        resample_probability: float = 0.25,
+        perturbation_factors: Sequence[float] = (1.2, 0.8),
+    ) -> None:
+        super().__init__(space, rules, seed)
+        self._quantile = quantile_fraction
+        self._resample = resample_probability
+        self._factors = tuple(perturbation_factors)
+        self._scores: dict[int, _Scores] = {}
+        self._changes: list[tuple[Checkpoint, bool]] = []
+
+    def record(self, trial: Trial, checkpoint: Checkpoint | None) -> None:
+        scores = self._scores.setdefault(trial.reached, _Scores())
+        if trial.id in scores.merit:
+            return
+        merit = self.rules.merit(checkpoint.value if checkpoint else None)
+        scores.merit[trial.id] = merit
+        insort(scores.order, (-merit, trial.id))
+        kept = max(1, self._share(self.rules.trials))
+        if checkpoint and math.isfinite(merit) and scores.place(trial.id) < kept:
+            scores.donors[trial.id] = checkpoint
+            self._changes.append((checkpoint, True))
+            if len(scores.order) > kept and (out := scores.donors.pop(scores.order[kept][1], None)):
+                self._changes.append((out, False))
+
+    def judge(self, trial: Trial, live: int, complete: bool) -> Verdict:
+        scores = self._scores.get(trial.reached)
+        if scores is None or trial.id not in scores.merit:
+            return super().judge(trial, live, complete)
+        merit, count = scores.merit[trial.id], len(scores.order)
+        ruined = not math.isfinite(merit)
+        escaped = self._escaped(trial, live)
+        if not complete and not self._enough(scores, live):
+            return Fate.WAIT if ruined or escaped else Fate.CONTINUE
+        place = scores.place(trial.id)
+        if not (ruined or place >= count - self._share(count) or (escaped and place >= count / 2)):
+            return Fate.CONTINUE
+        better = bisect_right(scores.order, (-merit, -1))
+        top = min(max(1, self._share(count)), better)
+        if top == 0:
+            if trial.broken:
+                return Fate.STOP if complete else Fate.WAIT
+            return Fate.CONTINUE
+        rng = Random(derive_seed(self.seed, "exploit", trial.id, trial.reached))
+        donor = scores.donors.get(scores.order[rng.randrange(top)][1])
+        if donor is None:  # `trials` was raised on a resume, so the share outgrew what was kept
+            donor = scores.donors[scores.order[0][1]]
+        return Clone(donor, self.explore(donor, rng))
+
+    def explore(self, donor: Checkpoint, rng: Random) -> Config:
+        """The config with which a clone of `donor` goes on."""
+        config = donor.segment.config
+        return nest({k: self._mutate(d, lookup(config, k), rng) for k, d in self.space.items()})
+
+    def retire(self, step: int) -> None:
+        for old in [s for s in self._scores if s < step]:
+            scores = self._scores[old]
+            self._changes += [(donor, False) for donor in scores.donors.values()]
+            scores.donors.clear()
+            if old < step - self.rules.interval:
+                del self._scores[old]
+
+    def forget_failures(self) -> None:
+        for scores in self._scores.values():
+            scores.merit = {t: m for t, m in scores.merit.items() if math.isfinite(m)}
+            del scores.order[len(scores.merit) :]
+
+    def donor_changes(self) -> Iterable[tuple[Checkpoint, bool]]:
+        changes, self._changes = self._changes, []
+        return changes
+
+    def dump(self) -> dict[str, Any]:
+        return {
+            "scores": [
+                {
+                    "step": step,
+                    "merit": [[t, m if math.isfinite(m) else None] for t, m in s.merit.items()],
+                    "donors": [[t, donor.id] for t, donor in s.donors.items()],
+                }
+                for step, s in self._scores.items()
+            ]
+        }
+
+    def load(self, state: dict[str, Any], checkpoints: Mapping[str, Checkpoint]) -> None:
+        for row in state["scores"]:
+            merit = {t: -math.inf if m is None else m for t, m in row["merit"]}
+            donors = {t: checkpoints[name] for t, name in row["donors"]}
+            order = sorted((-m, t) for t, m in merit.items())
+            self._scores[row["step"]] = _Scores(order, merit, donors)
+            self._changes += [(donor, True) for donor in donors.values()]
+
+    def _share(self, count: int) -> int:
+        """The size of the top quantile, and of the bottom one. The two never overlap."""
+        return min(math.ceil(count * self._quantile - 1e-9), count // 2)
+
+    def _enough(self, scores: _Scores, live: int) -> bool:
+        return len(scores.order) >= max(2, math.ceil(live / 2))
+
+    def _escaped(self, trial: Trial, live: int) -> bool:
+        """Did it pass an earlier generation's end before the scores that condemn it had come?"""
+        for step in range(trial.reached - self.rules.interval, 0, -self.rules.interval):
+            scores = self._scores.get(step)
+            if scores is None or step <= trial.segment.start or trial.id not in scores.merit:
+                return False
+            if self._enough(scores, live):
+                count = len(scores.order)
+                beaten = -scores.order[0][0] > scores.merit[trial.id]
+                return beaten and scores.place(trial.id) >= count - self._share(count)
+        return False
+
+    def _mutate(self, domain: Domain, value: Any, rng: Random) -> Any:
+        if not domain.mutate:
+            return value
+        if rng.random() < self._resample:
+            return domain.sample(rng)
+        if isinstance(domain, Choice):
+            index = domain.values.index(value) if value in domain.values else 0
+            near = [i for i in (index - 1, index + 1) if 0 <= i < len(domain.values)]
+            return domain.values[rng.choice(near)] if near else value
+        assert isinstance(domain, Range)
+        change = rng.choice(self._factors) - 1
+        # A factor alone would leave 0, and small integers, where they are for ever.
+        least = 0.0 if domain.log else (domain.high - domain.low) / 20
+        shift = change * max(abs(value), least)
+        if domain.integer and change:
+            shift = math.copysign(max(abs(shift), 1), shift)
+        return domain.clip(value + shift)
