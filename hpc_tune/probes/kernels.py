@@ -1,5 +1,7 @@
 """The proxy workloads, and the one way they are timed. Each runs on a CPU or on a GPU."""
 
+import os
+import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -88,12 +90,13 @@ def training(device: str, batch: int, width: int) -> Kernel:
     return _on(device, step, 1e-9 * batch * width * (10 * width + 60))
 
 
-def shared_memory(descriptor: int, size: int) -> Kernel:
-    """Copies into and out of a mapped file, as a checkpoint in /dev/shm is, in GB."""
-    with open(descriptor, "r+b", closefd=False) as file:
+def shared_memory(device: str, size: int) -> Kernel:
+    """Copies from the device to a file mapped in /dev/shm and back, as a checkpoint goes, in GB."""
+    with tempfile.TemporaryFile(dir="/dev/shm") as file:  # nameless, so a kill leaves nothing
+        os.posix_fallocate(file.fileno(), 0, size)  # a full tmpfs raises here, not as SIGBUS later
         mapped = torch.from_numpy(np.memmap(file, dtype=np.float64, shape=size // 8, mode="r+"))
-    private = torch.ones_like(mapped)
-    return Kernel(lambda: private.copy_(mapped.copy_(private)), 2e-9 * size)
+    private = torch.ones_like(mapped, device=device)
+    return _on(device, lambda: private.copy_(mapped.copy_(private)), 2e-9 * size)
 
 
 def _random(device: str, *shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
@@ -107,6 +110,6 @@ def _on(device: str, run: Callable[[], object], work: float) -> Kernel:
 
     def run_and_wait() -> None:
         run()
-        torch.get_device_module(device).synchronize(device)
+        torch.cuda.synchronize(device)
 
     return Kernel(run_and_wait, work)

@@ -46,11 +46,11 @@ def judge(nodes: list[Node], survey: Survey, tolerance: float) -> dict[str, Verd
             verdicts[node.name].readings.append(reading)
             series[key.probe, key.kind].append(reading)
 
-    cut = _cut(sum(map(len, series.values())))
+    limit = cut(sum(map(len, series.values())))
     for (name, _), readings in series.items():
         _score(readings, survey.probes[name], survey.assumed_noise)
         for reading in readings:
-            reading.slow = reading.score <= -cut and _beyond(reading, tolerance)
+            reading.slow = reading.score <= -limit and _beyond(reading, tolerance)
 
     local = [
         [r for r in verdict.readings if not survey.probes[r.key.probe].link]
@@ -62,7 +62,7 @@ def judge(nodes: list[Node], survey: Survey, tolerance: float) -> dict[str, Verd
     return verdicts
 
 
-def _cut(tests: int) -> float:
+def cut(tests: int) -> float:
     """The score that chance exceeds less than once in so many tests (Chauvenet's rule)."""
     return max(_LEAST_SCORE, -NormalDist().inv_cdf(0.25 / max(tests, 1)))
 
@@ -113,7 +113,7 @@ def _judge_overall(nodes: list[list[Reading]], tolerance: float) -> None:
         return
     means = [fmean(r.residual for r in readings) for readings in nodes]
     error = median(hypot(*(r.error for r in readings)) / len(readings) for readings in nodes)
-    limit = median(means) - _cut(len(nodes)) * _scale(means, error)
+    limit = median(means) - cut(len(nodes)) * _scale(means, error)
     for readings, mean in zip(nodes, means, strict=True):
         if mean <= limit and median(r.slower for r in readings) >= tolerance:
             for reading in readings:

@@ -1,0 +1,146 @@
+"""`hpc-tune rank`."""
+
+import json
+import signal
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from hpc_tune.core.errors import InputError, RunError
+
+if TYPE_CHECKING:
+    from hpc_tune.probes.survey import Survey
+
+_PATH = click.Path(path_type=Path)
+_POSITIVE = click.FloatRange(min=0, min_open=True)
+
+
+def _share(context: click.Context, parameter: click.Parameter, text: str) -> float:
+    try:
+        number = float(text.strip().removesuffix("%").replace(",", "."))
+    except ValueError:
+        number = -1
+    if not 0 <= number < 100:
+        raise click.BadParameter(f'"{text}" is not a percentage below 100; write it like 5%')
+    return number / 100 if "%" in text or number >= 1 else number
+
+
+@click.command()
+@click.option("--profile", type=_PATH, help="Probe every idle node of its workers' partitions.")
+@click.option("--partition", "-p", "partitions", multiple=True, help="Probe this partition.")
+@click.option("--nodes", "-w", metavar="HOSTLIST", help="Probe only these nodes.")
+@click.option("--from", "source", type=_PATH, help="Rank the measurements in this CSV file.")
+@click.option("--lower-is-better", multiple=True, metavar="COLUMN", help="A column of times.")
+@click.option("--ignore", multiple=True, metavar="COLUMN", help="A column to leave out.")
+@click.option(
+    "--tolerance",
+    default="5%",
+    show_default=True,
+    callback=_share,
+    help="How much slower than its class a slow node is, at least. 5%, 5 and 0.05 are the same.",
+)
+@click.option("--baseline", type=_PATH, help="An earlier report: show which nodes have degraded.")
+@click.option(
+    "--application",
+    metavar="FILE|COLUMN",
+    help="A real application's results on some nodes: predict them for the rest.",
+)
+@click.option("--out", type=_PATH, help="Write JSON, CSV, HTML and Slurm lists to this folder.")
+@click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
+@click.option("--all", "everything", is_flag=True, help="Print every row of a long table.")
+@click.option("--seconds", type=_POSITIVE, help="Measuring time on each node.  [default: 5.5]")
+@click.option("--repeats", type=click.IntRange(3), help="Repeats of each probe.  [default: 7]")
+@click.option("--timeout", type=_POSITIVE, help="Seconds a node has to start.  [default: 180]")
+@click.option("--wait", type=click.IntRange(1), help="Seconds a job may queue.  [default: 20]")
+@click.option("--batch", type=click.IntRange(1), help="Most nodes in one job.  [default: 256]")
+@click.option("--mpi", help="srun's --mpi, or off.  [default: the first that works]")
+def command(
+    profile: Path | None,
+    partitions: tuple[str, ...],
+    nodes: str | None,
+    source: Path | None,
+    lower_is_better: tuple[str, ...],
+    ignore: tuple[str, ...],
+    tolerance: float,
+    baseline: Path | None,
+    application: str | None,
+    out: Path | None,
+    as_json: bool,
+    everything: bool,
+    **probing: Any,
+) -> None:
+    """Rank nodes by speed, and find the slow ones.
+
+    With no --profile, --partition, --nodes or --from, it measures this machine.
+    """
+    from hpc_tune.probes.application import Application
+    from hpc_tune.probes.baseline import Baseline
+    from hpc_tune.probes.ranking import rank
+    from hpc_tune.probes.table import read_survey
+    from hpc_tune.reports.ranking_files import FILES, prepare_folder, write_ranking
+
+    probing = {name: value for name, value in probing.items() if value is not None}
+    if source and (profile or partitions or nodes or probing):
+        raise InputError(
+            "--from ranks a file and probes nothing; leave out it or the probe options"
+        )
+    if not source and (ignore or (lower_is_better and not application)):
+        raise InputError("--ignore and --lower-is-better name columns of a file; add --from FILE")
+    earlier = Baseline(baseline) if baseline else None
+    results: Application | None = None
+    if application and (not source or Path(application).exists()):
+        results = Application.from_file(Path(application), lower_is_better)
+        lower_is_better = results.other_columns(lower_is_better)
+    survey = read_survey(source, lower_is_better, ignore) if source else None
+    if out:
+        prepare_folder(out, [Path(path) for path in (source, application) if path])
+
+    survey = survey or _probe(profile, partitions, nodes, probing)
+    if application and not results:
+        results = Application.from_column(survey, application)
+    report = rank(survey, tolerance)
+    if earlier:
+        earlier.compare(report)
+    if results:
+        results.predict(report)
+
+    if out and report["nodes"]:
+        write_ranking(report, out)
+    _print(report, as_json, everything)
+    if not report["nodes"]:
+        raise RunError("No node could be measured.")
+    if out:
+        click.echo(f"\nWrote {', '.join(FILES)} in {out}", err=True)
+
+
+def _probe(
+    path: Path | None, partitions: tuple[str, ...], nodes: str | None, options: dict[str, Any]
+) -> "Survey":
+    from hpc_tune.config import load_profile
+    from hpc_tune.probes.session import Settings, probe_here
+
+    profile, settings = load_profile(path), Settings(**options)
+    if profile.local and not partitions and not nodes:
+        click.echo("Probing this machine", err=True)
+        return probe_here(settings)
+
+    from hpc_tune.probes.fleet import probe_cluster
+
+    for number in (signal.SIGTERM, signal.SIGHUP):  # as an exception, which releases the jobs
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, lambda number, _: sys.exit(128 + number))
+    names = [name for given in partitions for name in given.split(",")]
+    return probe_cluster(profile, names, nodes, settings, lambda text: click.echo(text, err=True))
+
+
+def _print(report: dict[str, Any], as_json: bool, everything: bool) -> None:
+    if as_json:
+        click.echo(json.dumps(report))
+        return
+    from rich.console import Console
+
+    from hpc_tune.reports.ranking import print_ranking
+
+    print_ranking(report, Console(width=None if sys.stdout.isatty() else 160), everything)

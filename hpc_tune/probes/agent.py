@@ -1,0 +1,98 @@
+"""What runs on each node: `python -m hpc_tune.probes.agent TASK SETTINGS`.
+
+It answers on standard output, so probing needs no shared folder.
+"""
+
+import importlib
+import json
+import os
+import socket
+import sys
+import time
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+from hpc_tune.probes import links
+
+if TYPE_CHECKING:
+    from mpi4py.MPI import Intracomm
+
+PART = "hpc_tune-part:"
+END = "hpc_tune-end"
+_LINE = 800  # srun may interleave longer lines from different nodes
+_LEAST_PATIENCE = 10.0
+
+
+def command(task: str, **settings: object) -> list[str]:
+    return [sys.executable, "-m", "hpc_tune.probes.agent", task, json.dumps(settings)]
+
+
+def node_name() -> str:
+    return os.environ.get("SLURMD_NODENAME") or socket.gethostname().partition(".")[0]
+
+
+def read_answer(lines: Iterable[str]) -> dict[str, Any]:
+    """The answer among the lines that one agent printed."""
+    parts = (line.removeprefix(PART) for line in lines if line.startswith(PART))
+    return dict(json.loads("".join(parts)))
+
+
+def _answer(value: dict[str, Any]) -> None:
+    text = json.dumps(value)
+    parts = [PART + text[at : at + _LINE] for at in range(0, len(text), _LINE)]
+    print("", *parts, END, sep="\n", flush=True)
+
+
+def _world() -> "Intracomm":
+    from mpi4py import MPI
+
+    return MPI.COMM_WORLD
+
+
+def _roll_call() -> None:
+    """Loads the MPI library without starting it, which would wait for every other node."""
+    try:
+        importlib.import_module("mpi4py").rc.initialize = False
+        importlib.import_module("mpi4py.MPI")
+    except (ImportError, RuntimeError, OSError) as error:
+        _answer({"no_mpi": str(error).splitlines()[0]})
+    else:
+        _answer({})
+
+
+def _greet() -> None:
+    _answer({"world": len(_world().allgather(None))})
+
+
+def _compute(seconds: float, repeats: int, mpi: bool) -> None:
+    started = time.monotonic()
+    from hpc_tune.probes.machine import this_machine
+
+    machine = this_machine()
+    for library in ("OMP", "OPENBLAS", "MKL"):
+        os.environ[f"{library}_NUM_THREADS"] = str(machine.threads)
+    if machine.owns_cores and machine.threads > 1:
+        os.environ.update(OMP_PROC_BIND="spread", OMP_PLACES="cores")
+    # Idle BLAS threads otherwise spin on, into the next probe's turn.
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "20")
+    world = _world() if mpi else None  # before anything that a sick node could hang in
+    from hpc_tune.probes.suite import Suite
+
+    suite = Suite(machine)
+    patience = max(_LEAST_PATIENCE, time.monotonic() - started)
+    together = world is not None and links.meet(world, patience)
+    _answer({**suite.measure(seconds, repeats), "synchronised": together})
+
+
+def _network() -> None:
+    _answer(links.measure_links(_world(), node_name()))
+
+
+if __name__ == "__main__":
+    tasks: dict[str, Any] = {
+        "roll-call": _roll_call,
+        "greet": _greet,
+        "compute": _compute,
+        "network": _network,
+    }
+    tasks[sys.argv[1]](**json.loads(sys.argv[2]))

@@ -1,0 +1,55 @@
+"""What this process has been given of the machine it runs on."""
+
+import os
+import platform
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+_CPUS = Path("/sys/devices/system/cpu")
+
+
+@dataclass(frozen=True)
+class Machine:
+    model: str
+    threads: int  # one for each physical core: hyperthreads only add noise to these probes
+    owns_cores: bool  # no other job may be on them, so threads can be pinned
+    cache: int  # bytes in all last-level caches
+    memory: int  # bytes that it may use
+
+
+def this_machine() -> Machine:
+    allowed = os.sched_getaffinity(0)
+    cores = len({_read(cpu, "topology/thread_siblings_list") or cpu for cpu in allowed})
+    granted = int(os.environ.get("SLURM_CPUS_ON_NODE") or len(allowed))
+    memory = psutil.virtual_memory().available
+    per_node = int(os.environ.get("SLURM_MEM_PER_NODE") or 0)
+    per_cpu = int(os.environ.get("SLURM_MEM_PER_CPU") or 0)
+    if megabytes := per_node or per_cpu * granted:
+        memory = min(memory, megabytes << 20)
+    return Machine(_model(), min(cores, granted), granted >= len(allowed), _cache(allowed), memory)
+
+
+def _read(cpu: int, name: str) -> str:
+    try:
+        return (_CPUS / f"cpu{cpu}" / name).read_text().strip()
+    except OSError:
+        return ""
+
+
+def _cache(cpus: set[int]) -> int:
+    for level in ("cache/index3", "cache/index2"):
+        sizes = {
+            _read(cpu, f"{level}/shared_cpu_list"): _read(cpu, f"{level}/size") for cpu in cpus
+        }
+        if total := sum(int(size[:-1]) << 10 for size in sizes.values() if size.endswith("K")):
+            return total
+    return 0
+
+
+def _model() -> str:
+    named = re.search(r"^model name\s*:(.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    model = re.sub(r"\((R|TM)\)|\b(CPU|Processor)\b", "", named[1]) if named else platform.machine()
+    return " ".join(model.split())
