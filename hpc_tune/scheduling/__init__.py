@@ -1,27 +1,18 @@
 """Where and for how long: the fusion scheduler, its baselines and its speed estimates."""
 
-from hpc_tune.core.events import Decision, Event, Run
-from hpc_tune.core.state import Scheduler, State
+from hpc_tune.core.errors import InputError, suggest
+from hpc_tune.core.state import Scheduler
 
-
-class FirstCome:
-    """The trial that has waited longest takes the first free worker, for a generation."""
-
-    def observe(self, state: State, event: Event, now: float) -> None:
-        pass
-
-    def decide(self, state: State, now: float) -> list[Decision]:
-        decisions: list[Decision] = []
-        idle = list(state.idle.values())
-        for trial in state.ready.values():
-            if worker := next((w for w in idle if state.allows(trial, w)), None):
-                idle.remove(worker)
-                decisions.append(Run(trial.id, worker.id, state.room(trial)))
-        return decisions
-
-    def speed(self, worker: str) -> float | None:
-        return None
+SCHEDULERS = ("fusion", "two-class", "first-come")
 
 
 def make_scheduler(name: str = "fusion") -> Scheduler:
-    return FirstCome()
+    # Imported here so that `status`, which needs only `efficiency`, does not wait for NumPy.
+    from hpc_tune.scheduling.baselines import FirstCome, TwoClass
+    from hpc_tune.scheduling.fusion import Fusion
+
+    if name not in SCHEDULERS:
+        raise InputError(f'no scheduler "{name}"; {suggest(name, SCHEDULERS)}')
+    if name == "fusion":
+        return Fusion()
+    return TwoClass() if name == "two-class" else FirstCome()

@@ -1,0 +1,230 @@
+"""What the scheduler believes: workers' speeds, trials' costs, overheads and slices under way."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from hpc_tune.core import events as ev
+from hpc_tune.core.model import Segment, Slice, Trial, Worker
+from hpc_tune.core.state import State
+from hpc_tune.scheduling.belief import Belief
+
+WARM_UP = 2  # a worker's first steps stand only until there are later ones
+# Variances of logarithms.
+_NEW_WORKER = 1.0
+_NEW_TRIAL = 0.3**2
+_DRIFT = 0.015**2  # from one slice to the next
+_MISFIT = 0.02**2
+_SURPRISE = 3.5**2  # a measurement this many variances out means that the node has changed
+
+
+@dataclass(slots=True)
+class _Underway:
+    order: Slice
+    since: float  # when step `done` ended, or the first began
+    done: int = 0
+    last: int | None = None  # the step at which it was trimmed
+    step_seconds: float | None = None  # reported, where that belies the estimate
+
+
+class _Average:
+    """Follows the last few values, and is slow to believe one far above them."""
+
+    def __init__(self, guess: float) -> None:
+        self.value = guess
+        self._count = 0
+
+    def add(self, value: float) -> None:
+        self._count = min(self._count + 1, 8)
+        if self._count > 1:
+            value = min(value, 4 * self.value + 0.01)
+        self.value += (max(value, 0.0) - self.value) / self._count
+
+
+class Estimates:
+    """A step takes `cost(trial) / speed(worker)` seconds."""
+
+    def __init__(self) -> None:
+        self.seen: dict[str, int] = {}  # the steps measured on each worker
+        self.surprises = 0  # counts the measurements that overturned an estimate
+        self.noise = _Average(0.05**2)  # the variance of one step's relative time
+        self.overhead = _Average(0.004)  # of any slice: dispatch, save and report
+        self.load = _Average(0.005)  # of a move whose checkpoint is on the node
+        self.fetch = _Average(0.01)  # of one whose checkpoint is not
+        self._build = _Average(0.0)
+        self._belief = Belief()
+        self._priors: dict[str, float] = {}
+        self._speeds: dict[str, float] = {}
+        self._costs: dict[int, float] = {}
+        self._segments: dict[int, Segment] = {}
+        self._offsets: dict[str, float] = {}  # log(speed / prior), as first measured
+        self._scale = 1.0
+        self._variety = _NEW_TRIAL  # how much costs differ
+        self._typical = 0.0
+        self._updates = 0
+        self._underway: dict[str, _Underway] = {}
+
+    @property
+    def blind(self) -> bool:
+        """Nothing is measured yet, so speeds are in no unit."""
+        return not self._offsets
+
+    def speed(self, worker: str) -> float:
+        return self._speeds.get(worker) or self._priors[worker] * self._scale
+
+    def typical_speed(self, worker: str) -> float | None:
+        speed = self._speeds.get(worker)
+        return None if speed is None else speed / math.exp(self._typical)
+
+    def best_case(self, worker: str) -> float:
+        """The most that a worker, not yet measured past its warm-up, may turn out to do."""
+        if self.seen.get(worker, 0) > WARM_UP:
+            return self.speed(worker)
+        errors = [offset - math.log(self._scale) for offset in self._offsets.values()]
+        variance = (sum(e * e for e in errors) + 0.5) / (len(errors) + 1)
+        probed = self._priors[worker] * self._scale * math.exp(2 * math.sqrt(variance))
+        return min(probed, 8 * self.speed(worker)) if worker in self._speeds else probed
+
+    def cost(self, trial: int) -> float:
+        return self._costs.get(trial, 1.0)
+
+    def step_time(self, trial: int, worker: str) -> float:
+        return self._costs.get(trial, 1.0) / self.speed(worker)
+
+    def setup(self, state: State, trial: Trial, worker: Worker) -> float:
+        """The seconds, beyond `overhead`, before the trial's first step there."""
+        if trial.checkpoint is None:
+            return self._build.value
+        if trial.worker == worker.id and trial.checkpoint.segment.trial == trial.id:
+            return 0.0
+        return (self.load if worker.node in state.holders(trial) else self.fetch).value
+
+    def position(self, order: Slice, now: float) -> tuple[int, float]:
+        """The steps that a running slice has begun, and when the last of them will end."""
+        slot = self._slot(order)
+        worker = order.worker.id
+        each = slot.step_seconds or self.step_time(order.trial, worker)
+        if worker not in self._speeds and not slot.done:
+            each = max(each, 2 * (now - slot.since))
+        begun = slot.done + max(0, int((now + self.overhead.value - slot.since) / each)) + 1
+        begun = min(begun, slot.last or order.steps)
+        end = slot.since + (begun - slot.done) * each
+        return begun, max(end, now + (now - end) / 2) + self.overhead.value / 2
+
+    def trim(self, order: Slice, now: float) -> ev.Trim:
+        self._slot(order).last = self.position(order, now)[0]
+        return ev.Trim(order.worker.id)
+
+    def is_trimmed(self, order: Slice) -> bool:
+        return self._slot(order).last is not None
+
+    def follow(self, state: State) -> None:
+        """Keep up with births, clones and ends."""
+        for number in state.changed:
+            trial = state.live.get(number)
+            if trial is None:
+                self._belief.forget(number)
+                self._costs.pop(number, None)
+                self._segments.pop(number, None)
+            elif trial.segment is not self._segments.get(number):
+                self._adopt(number, trial.segment)
+
+    def observe(self, event: ev.Event, now: float) -> None:
+        match event:
+            case ev.SliceDone():
+                self._slice_done(event, now)
+            case ev.Progress(order, steps, seconds) if steps > 0:
+                slot = self._slot(order)
+                slot.since, slot.done = now, steps
+                if slot.last is not None:
+                    slot.last = max(slot.last, steps + 1)
+                if self.seen.get(order.worker.id, 0) <= WARM_UP:
+                    self._measure(order, [seconds])
+                ratio = seconds / self.step_time(order.trial, order.worker.id)
+                slot.step_seconds = None if 0.6 < ratio < 1.6 else max(seconds, 1e-9)
+            case ev.WorkerJoined(worker):
+                usable = 0 < worker.prior < math.inf
+                self._priors[worker.id] = worker.prior if usable else 1.0
+
+    def keep_only(self, state: State) -> None:
+        """Forget the workers that have gone."""
+        for name in [w for w in self._priors if w not in state.workers and w not in state.running]:
+            self._belief.forget(name)
+            for table in self._priors, self._speeds, self.seen, self._underway:
+                table.pop(name, None)
+
+    def _slot(self, order: Slice) -> _Underway:
+        slot = self._underway.get(order.worker.id)
+        if slot is None or slot.order is not order:
+            delay = self._build.value if order.source is None else 0.0
+            if order.moved:
+                delay = (self.load if order.worker.node in order.holders else self.fetch).value
+            since = order.sent + self.overhead.value / 2 + delay
+            slot = self._underway[order.worker.id] = _Underway(order, since)
+        return slot
+
+    def _adopt(self, trial: int, segment: Segment) -> None:
+        """A clone starts from its donor's cost, which its new hyperparameters may change."""
+        self._segments[trial] = segment
+        donor = segment.parent.trial if segment.parent else None
+        self._belief.set(trial, self._typical, self._variety, like=donor)
+        self._costs[trial] = math.exp(self._belief.mean[trial])
+
+    def _slice_done(self, event: ev.SliceDone, now: float) -> None:
+        order, times = event.slice, event.step_seconds
+        setup = event.build_seconds + event.load_seconds
+        self.overhead.add(now - order.sent - sum(times) - setup)
+        if order.source is None:
+            self._build.add(setup)
+        elif order.moved:
+            at_hand = order.worker.node in order.holders
+            (self.load if at_hand else self.fetch).add(event.load_seconds)
+        slot = self._underway.pop(order.worker.id, None)
+        reported = slot.done if slot and slot.order is order else 0
+        before = max(0, self.seen.get(order.worker.id, 0) - reported)
+        cold = max(WARM_UP - before, event.build_seconds > 0)
+        self._measure(order, times[min(cold, len(times) - 1) :], len(times))
+
+    def _measure(self, order: Slice, times: Sequence[float], steps: int = 1) -> None:
+        worker, trial, belief = order.worker.id, order.trial, self._belief
+        count = len(times)
+        mean = max(sum(times) / count, 1e-9)
+        if count > 2:
+            self.noise.add(sum((t / mean - 1) ** 2 for t in times) / (count - 1))
+        known = self._segments.get(trial)
+        if known is None or order.segment.id > known.id:
+            self._adopt(trial, order.segment)
+        if worker not in self._speeds:
+            belief.set(worker, math.log(self.speed(worker)), 1e4 if self.blind else _NEW_WORKER)
+        noise = self.noise.value / count + _MISFIT
+        error = math.log(mean) - belief.mean[trial] + belief.mean[worker]
+        seen = self.seen.get(worker, 0)
+        belief.doubt(worker, _DRIFT)
+        if error**2 > _SURPRISE * (belief.spread(trial, worker) + noise):
+            belief.doubt(worker if seen <= WARM_UP or not self._is_new(order) else trial, error**2)
+        elif 0 < seen <= WARM_UP and error < -0.25:
+            belief.doubt(worker, error**2)
+        self.surprises += abs(error) > 0.35 or not seen
+        for key in belief.learn(trial, worker, math.log(mean), noise):
+            if isinstance(key, str):
+                self._speeds[key] = math.exp(belief.mean[key])
+            elif isinstance(key, int):
+                self._costs[key] = math.exp(belief.mean[key])
+        self.seen[worker] = seen + steps
+        if seen <= WARM_UP and (len(self._offsets) < 64 or worker in self._offsets):
+            self._offsets[worker] = math.log(self._speeds[worker] / self._priors[worker])
+            self._scale = math.exp(sum(self._offsets.values()) / len(self._offsets))
+        self._updates += 1
+        if self._updates >= 2 * len(self._costs):
+            self._survey()
+
+    @staticmethod
+    def _is_new(order: Slice) -> bool:
+        return order.start == order.segment.start
+
+    def _survey(self) -> None:
+        self._updates = 0
+        logs = [self._belief.mean[trial] for trial in self._costs]
+        self._typical = sum(logs) / len(logs)
+        variance = sum((x - self._typical) ** 2 for x in logs) / len(logs)
+        self._variety = max(variance, self._variety / 4, 0.02**2)

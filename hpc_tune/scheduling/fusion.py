@@ -1,0 +1,201 @@
+"""The fusion scheduler: measure the workers, then plan where that pays and level elsewhere."""
+
+import math
+from collections import defaultdict
+
+from hpc_tune.core import events as ev
+from hpc_tune.core.state import State
+from hpc_tune.scheduling.estimates import WARM_UP, Estimates
+from hpc_tune.scheduling.levelling import Leveller
+from hpc_tune.scheduling.outlook import TIE, Outlook, look_ahead, seats
+from hpc_tune.scheduling.planner import MOST_TRIALS, MOST_WORKERS, Planner
+
+_MEMBERSHIP = ev.WorkerJoined, ev.WorkerLost, ev.NodeLeaving, ev.NodeLost
+_RETEST = 30  # a worker left unused for this many times its step and a generation is tried again
+
+
+class Fusion:
+    """`effort` scales the search for timetables."""
+
+    def __init__(self, effort: float = 1.0) -> None:
+        self._estimates = Estimates()
+        self._planner = Planner(self._estimates, effort)
+        self._leveller: Leveller | None = None
+        self._outlook: Outlook | None = None
+        self._shape: tuple[int, int, bool] | None = None
+        self._age = 0  # slices that have ended since the outlook was taken
+        self._news = True
+        self._wake = math.inf
+        self._started: list[str] = []
+        self._used: dict[str, float] = {}  # when each worker last ended a slice
+
+    def observe(self, state: State, event: ev.Event, now: float) -> None:
+        surprises = self._estimates.surprises
+        self._estimates.observe(event, now)
+        if isinstance(event, _MEMBERSHIP):
+            self._outlook, self._news = None, True
+        elif isinstance(event, ev.SliceDone | ev.SliceFailed):
+            self._used[event.slice.worker.id] = now
+            self._age += 1
+            self._news = True
+        elif surprises != self._estimates.surprises:
+            self._age += 1
+            self._news = True
+
+    def speed(self, worker: str) -> float | None:
+        return self._estimates.typical_speed(worker)
+
+    def decide(self, state: State, now: float) -> list[ev.Decision]:
+        news = self._news or bool(state.changed)
+        self._estimates.follow(state)
+        if self._leveller:
+            for name in self._started:
+                if order := state.running.get(name):
+                    self._leveller.started(order)
+        started, self._started = self._started, []
+        if not (news or now >= self._wake or (started and self._leveller)):
+            return []
+        self._news, self._wake = False, math.inf
+        if not state.workers or not state.live:
+            self._leveller = None
+            return []
+        if self._estimates.blind:
+            return self._open(state)
+        outlook, renewed = self._look(state, now)
+        if renewed and (scouts := self._scout(state, outlook, now)):
+            self._outlook, self._news = None, True
+            return [*scouts, ev.Wake(now)]
+        decisions = self._within_limits(state, self._place(state, outlook, renewed, now, news))
+        if renewed:
+            decisions += self._release(state, outlook, decisions)
+        for decision in decisions:
+            if isinstance(decision, ev.Wake):
+                self._wake = decision.at
+            elif isinstance(decision, ev.Run):
+                self._started.append(decision.worker)
+        return decisions
+
+    def _look(self, state: State, now: float) -> tuple[Outlook, bool]:
+        """Renewing it only after a share of the trials have moved on keeps the cost constant."""
+        floor = state.floor if state.rules.population else 0
+        shape = floor, len(state.workers), not state.unborn
+        small = len(state.live) <= MOST_TRIALS
+        if self._outlook and shape == self._shape and not small:
+            if self._age * 10 < len(state.live):
+                return self._outlook, False
+        if self._outlook is None or shape != self._shape:
+            self._estimates.keep_only(state)
+            self._used = {w: time for w, time in self._used.items() if w in state.workers}
+        self._outlook, self._shape, self._age = look_ahead(state, self._estimates, now), shape, 0
+        return self._outlook, True
+
+    def _place(
+        self, state: State, outlook: Outlook, renewed: bool, now: float, news: bool
+    ) -> list[ev.Decision]:
+        small = len(outlook.usable) <= MOST_WORKERS and len(state.live) <= MOST_TRIALS
+        if outlook.closing and small and not any(t.avoid for t in state.live.values()):
+            self._leveller = None
+            return self._planner.decide(state, outlook, now, news)
+        if self._leveller is None:
+            self._leveller = Leveller(self._estimates, state, outlook)
+        elif renewed:
+            self._leveller.adopt(outlook)
+        return self._leveller.decide(now)
+
+    def _open(self, state: State) -> list[ev.Decision]:
+        """With only the probes to go by: slices that they say will end together, and soon."""
+        speed = self._estimates.speed
+        idle = sorted(state.idle.values(), key=lambda w: -speed(w.id))
+        pairs = []
+        for trial in state.ready.values():
+            if not idle or len(pairs) + len(state.running) >= seats(state):
+                break
+            if worker := next((w for w in idle if state.allows(trial, w)), None):
+                idle.remove(worker)
+                pairs.append((trial, worker))
+        slowest = min((speed(worker.id) for _, worker in pairs), default=1.0)
+        return [
+            ev.Run(t.id, w.id, max(1, min(round(speed(w.id) / slowest), (state.room(t) + 1) // 2)))
+            for t, w in pairs
+        ]
+
+    def _scout(self, state: State, outlook: Outlook, now: float) -> list[ev.Decision]:
+        """Try the unused workers that may be faster than one in use: probes and nodes can err."""
+        estimates, rules = self._estimates, state.rules
+        spare = [w for name, w in state.idle.items() if name not in outlook.usable]
+        if not spare or not state.ready or len(state.running) >= seats(state):
+            return []
+        slowest = min(outlook.usable.values())
+        generation = rules.interval * outlook.cost / outlook.pace
+        steps_left = rules.steps - outlook.front + state.unborn * rules.steps / len(state.live)
+        left = steps_left * outlook.cost / outlook.pace
+        hopes = {}
+        for worker in spare:
+            step = outlook.cost / estimates.speed(worker.id)
+            if left < max(generation, 8 * step):
+                continue
+            if now - self._used.get(worker.id, now) > _RETEST * (step + generation / 3):
+                hopes[worker.id] = math.inf
+            elif (hope := estimates.best_case(worker.id)) > slowest * TIE:
+                hopes[worker.id] = hope
+        # Trials that the fastest workers hold are spared, unless there are no others.
+        trials = sorted(state.ready.values(), key=lambda t: outlook.usable.get(t.worker or "", 0))
+        room = min(seats(state) - len(state.running), max(1, len(state.live) // 2))
+        names = sorted(hopes, key=lambda name: -hopes[name])[:room]
+        return [
+            ev.Run(trial.id, name, WARM_UP + 1, 2 * outlook.cost / slowest)
+            for trial, name in zip(trials, names, strict=False)
+            if state.allows(trial, state.idle[name])
+        ]
+
+    def _within_limits(self, state: State, decisions: list[ev.Decision]) -> list[ev.Decision]:
+        """Keep to `concurrent`, try a new worker briefly, and never leave the run at a halt."""
+        estimates = self._estimates
+        room = seats(state) - len(state.running)
+        kept: list[ev.Decision] = []
+        for decision in decisions:
+            if isinstance(decision, ev.Run):
+                room -= 1
+                if room < 0:
+                    self._leveller = None
+                    continue
+                if decision.worker not in estimates.seen:
+                    brief = 25 * estimates.overhead.value * estimates.speed(decision.worker)
+                    steps = min(decision.steps, max(WARM_UP, round(brief)))
+                    decision = ev.Run(decision.trial, decision.worker, steps, decision.seconds)
+            kept.append(decision)
+        if state.running or any(isinstance(decision, ev.Run) for decision in kept):
+            return kept
+        self._leveller = None
+        for trial in sorted(state.ready.values(), key=lambda t: t.step):
+            if allowed := [w.id for w in state.idle.values() if state.allows(trial, w)]:
+                return [ev.Run(trial.id, max(allowed, key=estimates.speed), state.room(trial))]
+        return kept
+
+    def _release(
+        self, state: State, outlook: Outlook, decisions: list[ev.Decision]
+    ) -> list[ev.Decision]:
+        """On the last stretch, let go of nodes that would be idle even if a better one failed.
+
+        A node that can be preempted is not counted on, and two hosts stay for second copies.
+        """
+        last_stretch = outlook.closing and outlook.target == state.rules.steps
+        if not last_stretch or len(state.workers) <= seats(state) + 1:
+            return []
+        estimates = self._estimates
+        steady = [
+            w
+            for w in state.workers.values()
+            if w.grace is None and estimates.seen.get(w.id, 0) > WARM_UP
+        ]
+        steady.sort(key=lambda w: (-estimates.speed(w.id), w.id))
+        needed = steady[: seats(state) + 1]
+        if len(needed) <= seats(state) or len({w.host for w in needed}) < 2:
+            return []
+        bar = estimates.speed(needed[-2].id) * TIE
+        busy = {d.worker for d in decisions if isinstance(d, ev.Run | ev.Prefetch)}
+        busy |= {*outlook.usable, *state.running, *(w.id for w in needed)}
+        useless: defaultdict[str, bool] = defaultdict(lambda: True)
+        for name, worker in state.workers.items():
+            useless[worker.node] &= name not in busy and estimates.best_case(name) <= bar
+        return [ev.Release(node) for node, verdict in useless.items() if verdict]

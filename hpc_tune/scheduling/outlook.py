@@ -1,0 +1,57 @@
+"""The run seen as a whole, which costs too much to work out for every decision."""
+
+from dataclasses import dataclass
+
+from hpc_tune.core.model import Trial
+from hpc_tune.core.state import State
+from hpc_tune.scheduling.estimates import Estimates
+from hpc_tune.scheduling.timetable import level_bound
+
+TIE = 1.12  # speeds closer than this factor are not worth a move
+
+
+@dataclass(frozen=True)
+class Outlook:
+    time: float
+    closing: bool  # the trials are to reach `target` together: a barrier, or the run's end
+    target: int
+    usable: dict[str, float]  # the speeds of as many workers as can be kept busy, fastest first
+    pace: float  # the work that the average trial gets through in a second
+    cost: float  # of the average step
+    front: float  # the average trial's step, at `time`
+    end: float  # when all can have reached `target`
+
+    def work_left(self, trial: Trial, estimates: Estimates, done: int = 0) -> float:
+        return (self.target - trial.step - done) * estimates.cost(trial.id)
+
+
+def seats(state: State) -> int:
+    """The most slices that can run at once."""
+    return min(len(state.live), state.rules.concurrent or len(state.live))
+
+
+def look_ahead(state: State, estimates: Estimates, now: float) -> Outlook:
+    rules = state.rules
+    target = state.ceiling if rules.staleness == 0 else rules.steps
+    if rules.population:
+        near = (state.floor + 2) * rules.interval >= rules.steps
+        closing = rules.staleness == 0 or near
+    else:
+        closing = not state.unborn
+    speeds = {name: estimates.speed(name) for name in state.workers}
+    in_use = {trial.worker for trial in state.live.values()}
+    ranked = sorted(speeds, key=lambda w: -speeds[w] * (TIE if w in in_use else 1))
+    usable = {w: speeds[w] for w in sorted(ranked[: seats(state)], key=lambda w: -speeds[w])}
+
+    steps: dict[int, float] = {number: trial.step for number, trial in state.live.items()}
+    for name, order in state.running.items():
+        begun, end = estimates.position(order, now)
+        unfinished = min(1.0, (end - now) / estimates.step_time(order.trial, name))
+        steps[order.trial] = order.start + begun - unfinished
+    costs = [estimates.cost(number) for number in steps]
+    work = [max(0, target - step) * cost for step, cost in zip(steps.values(), costs, strict=True)]
+    total, cost = sum(usable.values()), sum(costs) / len(costs)
+    # Each worker loses about half a step at the end, as steps are whole.
+    seconds = level_bound(work, list(usable.values())) + 0.5 * cost * len(usable) / total
+    front = sum(step * c for step, c in zip(steps.values(), costs, strict=True)) / sum(costs)
+    return Outlook(now, closing, target, usable, total / len(steps), cost, front, now + seconds)

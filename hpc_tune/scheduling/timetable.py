@@ -1,0 +1,245 @@
+"""The shortest timetable of whole steps for a few trials on a few workers, by annealing.
+
+The search varies a list of hand-overs, "at this time, this worker takes this trial, and gives its
+own to whoever had that one". Step counts follow from the times, so every list is a valid timetable
+and a change early in it needs no repair further on.
+"""
+
+import math
+from dataclasses import dataclass
+from random import Random
+
+Handover = tuple[float, int, int]  # time, worker, trial
+Leg = tuple[int, int, int, float, float]  # trial, worker, steps, start, end
+
+
+@dataclass(frozen=True)
+class Timetable:
+    legs: list[Leg]  # each after those that it waits for
+    score: float  # lower is better
+    end: float
+
+
+@dataclass
+class Problem:
+    """Trials and workers are list positions, -1 is none, and times count from now."""
+
+    steps: list[int]
+    costs: list[float]
+    speeds: list[float]
+    trial_free: list[float]
+    worker_free: list[float]
+    held: list[int]  # the trial that each worker runs, or ran last
+    overhead: float  # seconds, for each slice
+    move: float  # seconds more, for each move
+    softness: float  # workers that end within about this of the last may turn out to be last
+    reluctance: float  # what a move must gain
+
+    def __post_init__(self) -> None:
+        self.times = [[cost / speed for speed in self.speeds] for cost in self.costs]
+        self.home = [-1] * len(self.steps)
+        for worker, trial in enumerate(self.held):
+            if trial >= 0:
+                self.home[trial] = worker
+        self._longest_first = sorted(
+            range(len(self.steps)), key=lambda i: -self.steps[i] * self.costs[i]
+        )
+
+    def bound(self) -> float:
+        """No timetable ends sooner, even with free moves in mid-step."""
+        work = [steps * cost for steps, cost in zip(self.steps, self.costs, strict=True)]
+        busy = sum(f * s for f, s in zip(self.worker_free, self.speeds, strict=True))
+        return max(
+            level_bound(work, self.speeds), (sum(work) + busy) / sum(self.speeds), *self.worker_free
+        )
+
+    def follow(self, handovers: list[Handover]) -> tuple[Timetable, list[Handover]]:
+        """The timetable that they lead to, and those of them that have any effect."""
+        times, change = self.times, self.overhead + self.move
+        held, where, left = self.held[:], self.home[:], self.steps[:]
+        worker_free, trial_free = self.worker_free[:], self.trial_free[:]
+        loaded, home = held[:], where[:]
+        legs: list[Leg] = []
+        used = []
+        moves = 0
+
+        def run(trial: int, worker: int, until: float) -> None:
+            nonlocal moves
+            start = worker_free[worker]
+            if trial_free[trial] > start:
+                start = trial_free[trial]
+            stays = loaded[worker] == trial and home[trial] == worker
+            if not stays:
+                start += change
+            each, steps = times[trial][worker], left[trial]
+            if start + steps * each > until:
+                steps = int((until - start) / each + 0.05)
+                if steps <= 0:
+                    return
+            worker_free[worker] = trial_free[trial] = end = start + steps * each
+            left[trial] -= steps
+            legs.append((trial, worker, steps, start, end))
+            if not stays:
+                moves += 1
+                loaded[worker], home[trial] = trial, worker
+
+        for handover in handovers:
+            time, worker, trial = handover
+            own, other = held[worker], where[trial]
+            if own == trial or not left[trial]:
+                continue
+            used.append(handover)
+            if own >= 0:
+                if left[own]:
+                    run(own, worker, time)
+                where[own] = other
+            if other >= 0:
+                run(trial, other, time)
+                held[other] = own
+            held[worker], where[trial] = trial, worker
+        for worker, trial in enumerate(held):
+            if trial >= 0 and left[trial]:
+                run(trial, worker, math.inf)
+        for trial in self._longest_first:
+            if steps := left[trial]:
+                free = trial_free[trial]
+                ends = [
+                    (f if f > free else free) + steps * each
+                    for f, each in zip(worker_free, times[trial], strict=True)
+                ]
+                run(trial, ends.index(min(ends)), math.inf)
+        return self._rate(legs, worker_free, moves), used
+
+    def retime(self, order: list[tuple[int, int, int]]) -> Timetable | None:
+        """An earlier timetable's (trial, worker, steps), less the steps that were done since."""
+        left, kept = self.steps[:], []
+        first: dict[int, list[int]] = {}
+        for trial, worker, steps in reversed(order):
+            first[trial] = leg = [trial, worker, min(steps, left[trial])]
+            left[trial] -= leg[2]
+            kept.append(leg)
+        for trial, steps in enumerate(left):
+            if steps:
+                if trial not in first:
+                    return None
+                first[trial][2] += steps
+        worker_free, trial_free = self.worker_free[:], self.trial_free[:]
+        loaded, home = self.held[:], self.home[:]
+        legs: list[Leg] = []
+        moves = 0
+        for trial, worker, steps in reversed(kept):
+            if steps:
+                start = max(worker_free[worker], trial_free[trial])
+                if loaded[worker] != trial or home[trial] != worker:
+                    start += self.overhead + self.move
+                    moves += 1
+                    loaded[worker], home[trial] = trial, worker
+                end = start + steps * self.times[trial][worker]
+                worker_free[worker] = trial_free[trial] = end
+                legs.append((trial, worker, steps, start, end))
+        return self._rate(legs, worker_free, moves)
+
+    def levelled(self, rounds: int) -> list[Handover]:
+        """The level algorithm, looking up only so often: most work left to the fastest worker."""
+        work = [steps * cost for steps, cost in zip(self.steps, self.costs, strict=True)]
+        fastest = sorted(range(len(self.speeds)), key=lambda w: -self.speeds[w])
+        length = self.bound() / rounds
+        handovers = []
+        for turn in range(rounds):
+            most = sorted(range(len(work)), key=lambda i: -work[i])
+            for worker, trial in zip(fastest, most, strict=False):
+                handovers.append((turn * length, worker, trial))
+                work[trial] -= length * self.speeds[worker]
+        return handovers
+
+    def _rate(self, legs: list[Leg], ends: list[float], moves: int) -> Timetable:
+        end, soft = max(ends), self.softness
+        crowd = 0.0
+        for other in ends:
+            crowd += math.exp((other - end) / soft)
+        return Timetable(legs, end + soft * math.log(crowd) + moves * self.reluctance, end)
+
+
+def level_bound(work: list[float], speeds: list[float]) -> float:
+    """The least time for this work (Horvath, Lam and Sethi 1977)."""
+    work, speeds = sorted(work, reverse=True), sorted(speeds, reverse=True)
+    bound = amount = rate = 0.0
+    for most, speed in zip(work, speeds, strict=False):
+        amount += most
+        rate += speed
+        bound = max(bound, amount / rate)
+    return max(bound, sum(work) / rate) if rate else 0.0
+
+
+def handovers_of(timetable: Timetable) -> list[Handover]:
+    return sorted((start, worker, trial) for trial, worker, _, start, _ in timetable.legs)
+
+
+class Annealing:
+    """A search that can be taken up again, so that it never holds the driver for long."""
+
+    HEAT = 0.02  # of the timetable's length
+
+    def __init__(
+        self, problem: Problem, seeds: list[list[Handover]], tries: int, rng: Random
+    ) -> None:
+        self.problem = problem
+        self.left = self._tries = tries
+        self._rng = rng
+        self._now = min((problem.follow(seed) for seed in seeds), key=lambda x: x[0].score)
+        self.best = self._now[0]
+        self._heat = self.HEAT * self.best.end * min(1.0, tries / 1000)
+
+    def advance(self, tries: int) -> None:
+        random, follow = self._rng.random, self.problem.follow
+        for _ in range(min(tries, self.left)):
+            self.left -= 1
+            current, handovers = self._now
+            if not current.legs:
+                continue
+            candidate = follow(self._vary(current, handovers[:]))
+            worse = candidate[0].score - current.score
+            heat = self._heat * (0.05 + self.left / self._tries)
+            if worse <= 0 or worse < -heat * math.log(1 - random()):
+                self._now = candidate
+                if candidate[0].score < self.best.score:
+                    self.best = candidate[0]
+
+    def _vary(self, current: Timetable, handovers: list[Handover]) -> list[Handover]:
+        random, problem = self._rng.random, self.problem
+        trials, workers, legs = len(problem.steps), len(problem.speeds), current.legs
+        kind = random()
+        if kind < 0.3 or not handovers:
+            leg = legs[int(random() * len(legs))]
+            if kind < 0.12:
+                leg = max(legs, key=lambda leg: leg[4])
+            trial, worker, steps, start, _ = leg
+            time = start + int(random() * (steps + 1)) * problem.times[trial][worker]
+            time += random() * problem.times[trial][worker] * 0.3
+            if random() < 0.6:
+                handovers.append((time, int(random() * workers), trial))
+            else:
+                handovers.append((time, worker, int(random() * trials)))
+            if handovers[1:] and random() < 0.3:
+                del handovers[int(random() * (len(handovers) - 1))]
+        else:
+            index = int(random() * len(handovers))
+            time, worker, trial = handovers[index]
+            reach = max(problem.times[trial][worker], current.end * 0.3 * random() ** 3)
+            shift = (random() - 0.5) * 2.5 * reach
+            if kind < 0.4:
+                del handovers[index]
+            elif kind < 0.68:
+                handovers[index] = time + shift, worker, trial
+            elif kind < 0.74:
+                handovers[index:] = [(t + shift, w, i) for t, w, i in handovers[index:]]
+            elif kind < 0.82:
+                handovers[index] = time, int(random() * workers), trial
+            elif kind < 0.9:
+                handovers[index] = time, worker, int(random() * trials)
+            else:
+                other = int(random() * trials)
+                swap = {trial: other, other: trial}
+                handovers[index:] = [(t, w, swap.get(i, i)) for t, w, i in handovers[index:]]
+        handovers.sort(key=lambda handover: handover[0])
+        return handovers

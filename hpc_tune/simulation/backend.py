@@ -1,0 +1,295 @@
+"""The driver's backend on a virtual clock. It keeps real states, so lost work shows in results."""
+
+import heapq
+import itertools
+import math
+from bisect import bisect_right
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from random import Random
+from typing import Any
+
+from hpc_tune.core import events as ev
+from hpc_tune.core.errors import RunError
+from hpc_tune.core.model import Checkpoint, Slice, Worker
+from hpc_tune.simulation.cluster import Cluster, Node
+from hpc_tune.simulation.workloads import Workload
+
+_PATIENCE = 20  # snapshots in a row with nothing else happening, or due to
+
+
+@dataclass
+class Archive:
+    """What outlives a driver."""
+
+    document: dict[str, Any] | None = None
+    records: list[ev.Record] = field(default_factory=list)
+    states: dict[str, Any] = field(default_factory=dict)
+    sessions: int = 0
+
+
+@dataclass(slots=True)
+class _Job:
+    order: Slice
+    state: Any
+    began: float  # its first step
+    ends: list[float]
+    build: float
+    load: float
+
+
+class SimulatedBackend:
+    """Implements `Backend`. Faults are methods, to be called at once or through `at`."""
+
+    def __init__(
+        self,
+        cluster: Cluster,
+        workload: Workload,
+        seed: int = 0,
+        archive: Archive | None = None,
+        start: float = 0.0,
+    ) -> None:
+        self.archive = archive or Archive()
+        self.archive.sessions += 1
+        self.workers: dict[str, Worker] = {}
+        self.caches: dict[str, dict[str, Any]] = {}  # by node
+        self.nodes: dict[str, Node] = {}  # by worker, those that have gone too
+        self.released: dict[str, float] = {}  # when each node was let go for good
+        self.storage_error: str | None = None  # while set, snapshots fail
+        self.misses = 0  # slices whose source was not where the driver said
+        self._cluster = cluster
+        self._overheads = cluster.overheads
+        self._workload = workload
+        self._rng = Random(seed)
+        self._sigma = math.sqrt(math.log1p(cluster.noise**2))
+        self._now = start
+        self._agenda: list[tuple[float, int, Callable[[], None]]] = []
+        self._tickets = itertools.count()
+        self._events: list[ev.Event] = []
+        self._jobs: dict[str, _Job] = {}
+        self._instances: dict[str, tuple[str, Any]] = {}  # what each worker last made
+        self._steps: dict[str, int] = {}
+        self._unwritten: list[ev.Record] = []
+        self._quiet_snapshots = 0
+        for node in cluster.nodes:
+            self.at(start + node.arrives, partial(self.add_node, node))
+            if node.leaves < math.inf:
+                if node.grace:
+                    self.at(start + node.leaves - node.grace, partial(self.warn, node.name))
+                self.at(start + node.leaves, partial(self.lose_node, node.name))
+
+    def at(self, time: float, action: Callable[[], None]) -> None:
+        heapq.heappush(self._agenda, (max(time, self._now), next(self._tickets), action))
+
+    def emit(self, event: ev.Event) -> None:
+        self._events.append(event)
+
+    def add_node(self, node: Node) -> None:
+        self.caches[node.name] = {}
+        for index in range(node.workers):
+            name = node.name if node.workers == 1 else f"{node.name}/{index}"
+            prior = node.speed if node.prior is None else node.prior
+            host = node.host or node.name
+            worker = Worker(name, node.name, host, prior, node.group, grace=node.grace)
+            self.workers[name], self.nodes[name], self._steps[name] = worker, node, 0
+            self.emit(ev.WorkerJoined(worker))
+
+    def warn(self, node: str) -> None:
+        if node in self.caches:
+            self.emit(ev.NodeLeaving(node))
+
+    def lose_node(self, node: str) -> None:
+        if node in self.caches:
+            self._remove(node)
+            self.emit(ev.NodeLost(node))
+
+    def lose_worker(self, worker: str) -> None:
+        if self.workers.pop(worker, None):
+            self._jobs.pop(worker, None)
+            self._instances.pop(worker, None)
+            self.emit(ev.WorkerLost(worker))
+
+    def wipe(self, node: str) -> None:
+        """Its cache is emptied, which the driver learns only when it asks for something there."""
+        self.caches.get(node, {}).clear()
+
+    def now(self) -> float:
+        return self._now
+
+    def poll(self, until: float) -> list[ev.Event]:
+        agenda = self._agenda
+        while agenda and agenda[0][0] <= (self._now if self._events else until):
+            self._now, _, action = heapq.heappop(agenda)
+            action()
+        if not self._events:
+            if not agenda and (until == math.inf or self._quiet_snapshots > _PATIENCE):
+                reason = "nothing more can happen" if self.workers else "every worker has gone"
+                raise RunError(f"the simulated run halts at {self._now:g} s: {reason}")
+            self._now = max(self._now, until)
+        events, self._events = self._events, []
+        return events
+
+    def start(self, order: Slice) -> None:
+        name, costs = order.worker.id, self._overheads
+        self._quiet_snapshots = 0
+        if name not in self.workers:
+            return
+        build = load = 0.0
+        instance = self._instances.get(name)
+        if order.source is None:
+            state, build = self._workload.initial(order.trial, order.segment.config), costs.build
+        elif instance and instance[0] == order.source.id:
+            state = instance[1]
+        else:
+            cache = self.caches[order.worker.node]
+            load = costs.load + (0.0 if order.source.id in cache else costs.fetch)
+            if not self._bring(order.source.id, order.holders, order.worker.node):
+                self.misses += 1
+                failure = ev.SliceFailed(order, "its checkpoint is gone", blame=False)
+                self.at(self._now + costs.dispatch, partial(self.emit, failure))
+                return
+            state = cache[order.source.id]
+        received = self._now + costs.dispatch / 2
+        began = received + build + load
+        job = _Job(order, state, began, self._step_ends(order, began, received), build, load)
+        self._jobs[name] = job
+        self._expect_end(job)
+        self._expect_progress(job, began)
+
+    def trim(self, order: Slice) -> None:
+        job = self._jobs.get(order.worker.id)
+        if job and job.order is order:
+            steps = bisect_right(job.ends, self._now + self._overheads.dispatch / 2) + 1
+            if steps < len(job.ends):
+                del job.ends[steps:]
+                self._expect_end(job)
+
+    def copy(self, checkpoint: Checkpoint, holders: tuple[str, ...], node: str) -> None:
+        def arrive() -> None:
+            if node in self.caches:
+                self.emit(ev.Copied(checkpoint.id, node, self._bring(checkpoint.id, holders, node)))
+
+        self.at(self._now + self._overheads.dispatch + self._overheads.fetch, arrive)
+
+    def drop(self, checkpoint: str, node: str) -> None:
+        self.caches.get(node, {}).pop(checkpoint, None)
+
+    def persist(self, snapshot: ev.Snapshot) -> None:
+        self._quiet_snapshots += 1
+        self._unwritten += snapshot.records
+        self.at(self._now + self._overheads.persist, partial(self._write, snapshot))
+
+    def release(self, node: str, for_good: bool) -> None:
+        if for_good:
+            self.released[node] = self._now
+        self._remove(node)
+
+    def _remove(self, node: str) -> None:
+        self.caches.pop(node, None)
+        for name in [w.id for w in self.workers.values() if w.node == node]:
+            del self.workers[name]
+            self._jobs.pop(name, None)
+            self._instances.pop(name, None)
+
+    def _read(self, checkpoint: str, holders: tuple[str, ...]) -> dict[str, Any] | None:
+        """A store that has it. As on a real cluster, the archive serves only with no holders."""
+        for holder in holders:
+            if checkpoint in self.caches.get(holder, ()):
+                return self.caches[holder]
+            self.emit(ev.CopyLost(checkpoint, holder))
+        if not holders:
+            if checkpoint in self.archive.states:
+                return self.archive.states
+            self.emit(ev.CopyLost(checkpoint, None))
+        return None
+
+    def _bring(self, checkpoint: str, holders: tuple[str, ...], node: str) -> bool:
+        cache = self.caches[node]
+        if checkpoint not in cache and (store := self._read(checkpoint, holders)):
+            cache[checkpoint] = store[checkpoint]
+        return checkpoint in cache
+
+    def _write(self, snapshot: ev.Snapshot) -> None:
+        states, error = {}, self.storage_error
+        for checkpoint, holders in snapshot.checkpoints.items():
+            kept = checkpoint in self.archive.states
+            if store := self.archive.states if kept else self._read(checkpoint, holders):
+                states[checkpoint] = store[checkpoint]
+            else:
+                error = "a checkpoint was lost before it was written"
+        if error is None:
+            self.archive.document, self.archive.states = snapshot.state, states
+            self.archive.records += self._unwritten
+            self._unwritten = []
+        self.emit(ev.Persisted(error))
+
+    def _step_ends(self, order: Slice, time: float, received: float) -> list[float]:
+        node, sigma = self.nodes[order.worker.id], self._sigma
+        cost, taken = self._workload.cost(order.segment.config, node), self._steps[order.worker.id]
+        deadline, long_step = received + order.seconds, order.long_step
+        ends = []
+        for index in range(taken, taken + order.steps):
+            seconds = cost / (node.speed_at(time) if node.drift else node.speed)
+            if sigma:
+                seconds *= math.exp(self._rng.gauss(-sigma * sigma / 2, sigma))
+            if index < len(node.warm_up):
+                seconds *= node.warm_up[index]
+            time += seconds
+            ends.append(time)
+            if time + seconds > deadline or seconds >= long_step:
+                break
+        return ends
+
+    def _expect_end(self, job: _Job) -> None:
+        time = job.ends[-1] + self._overheads.save + self._overheads.dispatch / 2
+        self.at(time, partial(self._end, job))
+
+    def _expect_progress(self, job: _Job, since: float) -> None:
+        index = bisect_right(job.ends, since + self._cluster.progress_every - 1e-9)
+        if index < len(job.ends) - 1:
+            time = job.ends[index] + self._overheads.dispatch / 2
+            self.at(time, partial(self._progress, job, index))
+
+    def _progress(self, job: _Job, index: int) -> None:
+        if self._jobs.get(job.order.worker.id) is job and index < len(job.ends) - 1:
+            seconds = job.ends[index] - (job.ends[index - 1] if index else job.began)
+            self.emit(ev.Progress(job.order, index + 1, seconds))
+            self._expect_progress(job, job.ends[index])
+
+    def _end(self, job: _Job) -> None:
+        order, workload, state = job.order, self._workload, job.state
+        name = order.worker.id
+        if self._jobs.get(name) is not job:
+            return
+        del self._jobs[name]
+        self._steps[name] += len(job.ends)
+        values = []
+        for step in range(order.start, order.start + len(job.ends)):
+            if error := workload.error(order, step):
+                self._instances.pop(name, None)
+                self.emit(ev.SliceFailed(order, error))
+                return
+            state, value = workload.step(state, order.segment.config, order.segment.trial, step)
+            values.append(value)
+            if workload.finished(state):
+                break
+        checkpoint = f"{self.archive.sessions}-{order.id}"
+        self._instances[name] = checkpoint, state
+        if saved := workload.saves(order, order.start + len(values)):
+            self.caches[order.worker.node][checkpoint] = state
+        times = [b - a for a, b in itertools.pairwise([job.began, *job.ends[: len(values)]])]
+        self.emit(
+            ev.SliceDone(
+                order,
+                checkpoint,
+                values,
+                times,
+                nbytes=int(saved),
+                build_seconds=job.build,
+                load_seconds=job.load,
+                save_seconds=self._overheads.save,
+                finished=workload.finished(state),
+                saved=saved,
+            )
+        )

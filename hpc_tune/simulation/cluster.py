@@ -1,0 +1,47 @@
+"""The description of a cluster that does not exist."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Node:
+    name: str
+    speed: float  # of each worker, in steps of cost 1 a second
+    workers: int = 1
+    prior: float | None = None  # what the probes say; left out, the truth
+    group: str = ""
+    host: str | None = None
+    arrives: float = 0.0
+    leaves: float = math.inf  # when it is revoked
+    grace: float | None = None  # the warning that it gets of that
+    drift: Sequence[tuple[float, float]] = ()  # (time, factor on its speed from then on), in order
+    warm_up: Sequence[float] = ()  # factors on the time of each worker's first steps
+
+    def speed_at(self, time: float) -> float:
+        factor = 1.0
+        for since, later in self.drift:
+            if since <= time:
+                factor = later
+        return self.speed * factor
+
+
+@dataclass(frozen=True)
+class Overheads:
+    """In seconds. The defaults are for a small state."""
+
+    dispatch: float = 0.004  # an order and its report
+    build: float = 0.0  # before a trial's first step
+    save: float = 0.0
+    load: float = 0.004  # after a move
+    fetch: float = 0.006  # before that, unless the node has the checkpoint
+    persist: float = 0.05  # in the background
+
+
+@dataclass(frozen=True)
+class Cluster:
+    nodes: Sequence[Node]
+    overheads: Overheads = Overheads()
+    noise: float = 0.0  # a step time's standard deviation, over its mean
+    progress_every: float = 1.0

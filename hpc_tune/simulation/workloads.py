@@ -1,0 +1,38 @@
+"""What simulated trials compute."""
+
+from typing import Any
+
+from hpc_tune.core.model import Slice
+from hpc_tune.core.space import Config
+from hpc_tune.simulation.cluster import Node
+
+
+class Workload:
+    """Scores that wander, so that rankings change and PBT clones as often as it usually does.
+
+    Subclasses override what they need. States must be immutable, as checkpoints share them.
+    """
+
+    def initial(self, trial: int, config: Config) -> Any:
+        return 0.0
+
+    def step(self, state: Any, config: Config, trial: int, step: int) -> tuple[Any, float]:
+        """The next state and the metric."""
+        value = state + hash((trial * 7919 + 1, step * 104729)) % 10007 / 10007
+        return value, value
+
+    def cost(self, config: Config, node: Node) -> float:
+        """A step takes this over the node's speed."""
+        return 1.0
+
+    def error(self, order: Slice, step: int) -> str | None:
+        """What the trainable raises instead of taking that step, if anything."""
+        return None
+
+    def finished(self, state: Any) -> bool:
+        """Whether the trainable says that it has nothing more to do."""
+        return False
+
+    def saves(self, order: Slice, step: int) -> bool:
+        """Whether a slice that ends at that step leaves a checkpoint."""
+        return True
