@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable
-from itertools import groupby, product
+from itertools import product
 from math import prod
 
 from hpc_tune.core.errors import InputError
@@ -29,20 +29,21 @@ def expand(hosts: str) -> list[str]:
 def compress(names: Iterable[str]) -> str:
     """A short, sorted host list of these names."""
     terms: list[str] = []
-    families: dict[tuple[str, int], list[int]] = defaultdict(list)
+    families: dict[str, list[str]] = defaultdict(list)
     for name in set(names):
         if numbered := re.fullmatch(r"(.*?)([0-9]{1,9})", name):
-            families[numbered[1], len(numbered[2])].append(int(numbered[2]))
+            families[numbered[1]].append(numbered[2])
         else:
             terms.append(name)
 
-    spans: dict[str, list[str]] = defaultdict(list)
-    for (prefix, width), numbers in sorted(families.items()):
-        for _, run in groupby(enumerate(sorted(numbers)), key=lambda pair: pair[1] - pair[0]):
-            first, *rest = (f"{number:0{width}}" for _, number in run)
-            spans[prefix].append(f"{first}-{rest[-1]}" if rest else first)
-    for prefix, found in spans.items():
-        inside = ",".join(found)
+    for prefix, numbers in families.items():
+        spans: list[list[str]] = []
+        for number in sorted(numbers, key=lambda digits: (len(digits), digits)):
+            if spans and number == f"{int(spans[-1][-1]) + 1:0{len(spans[-1][0])}}":
+                spans[-1][1:] = [number]
+            else:
+                spans.append([number])
+        inside = ",".join(map("-".join, spans))
         terms.append(prefix + inside if inside.isdigit() else f"{prefix}[{inside}]")
     return ",".join(sorted(terms))
 

@@ -7,7 +7,7 @@ from typing import Any
 __all__ = ["rank_workers", "slow_nodes"]
 
 # A worker's probe is a third of a second, taken once, while its neighbours are starting up.
-_QUICK_NOISE = 0.07
+_QUICK_NOISE = 0.04
 
 
 def rank_workers(workers: Sequence[Mapping[str, Any]]) -> dict[str, Any]:

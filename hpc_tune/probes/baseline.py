@@ -45,7 +45,8 @@ class Baseline:
             probe = Probe(lower_is_better=report["probes"][name]["lower_is_better"])
             changes = [probe.level(now[p][0]) - probe.level(self._readings[p][0]) for p in places]
             # Changes are not centred: when an update slows every node, every node has degraded.
-            usual = max(spread(changes) if len(places) > 7 else 0.0, _LEAST_ERROR)
+            least = max(_LEAST_ERROR, report["probes"][name]["least_spread"])
+            usual = max(spread(changes) if len(places) > 7 else 0.0, least)
             for place, change in zip(places, changes, strict=True):
                 (value, error), (before, error_before) = now[place], self._readings[place]
                 node, slower = nodes[place[0]], probe.slower(value, before)

@@ -69,7 +69,8 @@ class _Campaign:
         seconds = 2 * (self.settings.timeout + self.settings.seconds) + _SHORT_STEPS_SECONDS
         options = [*batch.options(seconds), f"--job-name={self.name}"]
         env = _environment()
-        nodes, missed = batch.nodes, {}
+        nodes = batch.nodes
+        missed: dict[str, str] = {}
         while nodes and not self.stopped.is_set():
             try:
                 job = allocate(nodes, options, self.settings.wait, env)

@@ -9,6 +9,7 @@ if TYPE_CHECKING:
 
 _ROUNDS = 5
 _SECONDS = 0.05  # for each of the two measurements of a pair
+_PING = 8
 _MESSAGE = 1 << 20
 
 
@@ -43,17 +44,21 @@ def measure_links(world: "Intracomm", node: str) -> dict[str, Any]:
     """The links on which this rank led: partner, one-way microseconds, and GB/s."""
     names = world.allgather(node)
     started = time.monotonic()
-    links = []
-    for pairs in pairings(world.size):
+    trips: dict[str, list[list[float]]] = {}
+    # With few partners to take the best of, each is tried twice.
+    for pairs in pairings(world.size) * (2 if world.size <= 4 else 1):
         meet(world, float("inf"))
         for leader, follower in pairs:
             if world.rank == leader:
-                latency = _lead(world, follower, 8)
-                bandwidth = _MESSAGE / _lead(world, follower, _MESSAGE)
-                links.append([names[follower], latency * 1e6, bandwidth / 1e9])
+                times = [_lead(world, follower, size) for size in (_PING, _MESSAGE)]
+                trips.setdefault(names[follower], []).append(times)
             elif world.rank == follower:
-                _follow(world, leader, 8)
+                _follow(world, leader, _PING)
                 _follow(world, leader, _MESSAGE)
+    links = []
+    for partner, tries in trips.items():
+        ping, message = map(min, zip(*tries, strict=True))
+        links.append([partner, ping * 1e6, _MESSAGE / message / 1e9])
     return {"links": links, "seconds": time.monotonic() - started}
 
 

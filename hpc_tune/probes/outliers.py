@@ -9,8 +9,12 @@ from hpc_tune.probes.survey import Key, Node, Probe, Survey, noise, spread, stan
 
 _LEAST_SCORE = 3.5  # the customary cut for scores built on the median absolute deviation
 _SUPPORTING_SCORE = 2.0  # for a probe to take the blame when only the whole profile is unusual
+_FEW = 4  # fewer devices than this show nothing of the spread between healthy ones
 _MANY = 30  # from here on, the spread between devices is estimated well enough to stand alone
 _LEAST_SPREAD = 0.01  # what healthy twins differ by; a handful of nodes cannot show it
+_USUAL_SPREAD = 0.02  # between healthy GPUs on Lonestar6 and Longhorn
+_MAD_EFFICIENCY = 0.37
+_LINK_NOISE = 0.18  # so that it takes a link about half as fast
 
 
 @dataclass
@@ -41,8 +45,8 @@ def judge(nodes: list[Node], survey: Survey, tolerance: float) -> dict[str, Verd
     series: dict[tuple[str, str], list[Reading]] = defaultdict(list)
     for node in nodes:
         for key, values in node.repeats.items():
-            value = typical(values, survey.probes[key.probe])
-            reading = Reading(key, value, len(values), noise(values))
+            probe = survey.probes[key.probe]
+            reading = Reading(key, typical(values, probe), len(values), noise(values, probe))
             verdicts[node.name].readings.append(reading)
             series[key.probe, key.kind].append(reading)
 
@@ -75,10 +79,10 @@ def _scale(levels: list[float], error: float) -> float:
     """The standard deviation of a healthy device about the reference."""
     if len(levels) >= _MANY:
         return max(spread(levels), 1e-3)
-    floor = max(error, _LEAST_SPREAD)
-    if len(levels) == 2:
-        return floor * sqrt(2)  # the reference is the other device, and as noisy
-    return floor if len(levels) < 4 else max(spread(levels), floor)
+    if len(levels) >= _FEW:
+        return max(spread(levels), error, _LEAST_SPREAD)
+    # Of two devices, the reference is the other one, and as noisy.
+    return max(error, _USUAL_SPREAD) * (sqrt(2) if len(levels) == 2 else 1)
 
 
 def _score(readings: list[Reading], probe: Probe, assumed_noise: float) -> None:
@@ -86,7 +90,7 @@ def _score(readings: list[Reading], probe: Probe, assumed_noise: float) -> None:
     centre = max(levels) if len(levels) == 2 else median(levels)
     reference = exp(-centre if probe.lower_is_better else centre)
     error = _error(readings, probe, assumed_noise)
-    scale = _scale(levels, error)
+    scale = max(_scale(levels, error), probe.least_spread)
     for reading, level in zip(readings, levels, strict=True):
         reading.reference = reference
         reading.residual = level - centre
@@ -99,17 +103,25 @@ def _error(readings: list[Reading], probe: Probe, assumed_noise: float) -> float
     """The noise in a device's value, pooled over all devices that have repeats."""
     # Two repeats cannot tell noise from one bad reading.
     known = [(r.noise, r.repeats) for r in readings if r.noise is not None and r.repeats > 2]
-    if not known:
-        return max(assumed_noise, median(r.noise or 0.0 for r in readings))
     if probe.link:
-        # The best of several is no surer than one: another route or partner is not a repeat.
-        return median(scatter for scatter, _ in known)
-    return median(standard_error(scatter, repeats) for scatter, repeats in known)
+        # The best of several is no surer than one. Among three nodes nothing shows the noise,
+        # because a slow end is in half of everyone's links.
+        return median(scatter for scatter, _ in known) if known else _LINK_NOISE
+    if not known:
+        # From four devices on, their own spread shows much of the noise.
+        assumed = assumed_noise if len(readings) >= _FEW else 2 * assumed_noise
+        return max(assumed, median(r.noise or 0.0 for r in readings))
+    error = median(standard_error(scatter, repeats) for scatter, repeats in known)
+    if len(readings) >= _FEW:
+        return error
+    # Here the noise alone sets the scale, and is itself a rough estimate: Student's correction.
+    freedom = _MAD_EFFICIENCY * sum(repeats - 1 for _, repeats in known)
+    return error * (1 + (_LEAST_SCORE**2 + 1) / (4 * freedom))
 
 
 def _judge_overall(nodes: list[list[Reading]], tolerance: float) -> None:
     """A node that lags on everything stands out on average before it does on any one probe."""
-    if len(nodes) < 4:
+    if len(nodes) < _FEW:
         return
     means = [fmean(r.residual for r in readings) for readings in nodes]
     error = median(hypot(*(r.error for r in readings)) / len(readings) for readings in nodes)

@@ -18,8 +18,9 @@ PROBES = {
     "nbody": Probe("Mpairs/s"),
     "train": Probe("GFLOP/s"),
     "shm": Probe("GB/s"),
-    "latency": Probe("us", lower_is_better=True, link=True),
-    "bandwidth": Probe("GB/s", link=True),
+    # Healthy links differ with the number of switches on the way, in latency by up to double.
+    "latency": Probe("us", lower_is_better=True, link=True, least_spread=0.25),
+    "bandwidth": Probe("GB/s", link=True, least_spread=0.1),
 }
 _SHORT_STEP = 30.0
 

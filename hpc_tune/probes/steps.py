@@ -60,7 +60,7 @@ def gather(
                 break
             node, _, text = line.rstrip("\n").partition(" ")
             if node not in waiting:
-                if node.startswith("srun:"):
+                if line.startswith(("srun: error", "srun: fatal")):
                     last_words.setdefault("", line.strip())
             elif text.startswith(PART):
                 parts[node].append(text)

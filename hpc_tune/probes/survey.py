@@ -14,6 +14,7 @@ class Probe:
     unit: str = ""
     lower_is_better: bool = False
     link: bool = False  # measured between two nodes: each repeat has another partner
+    least_spread: float = 0.0  # what healthy nodes differ by, however alike they seem
 
     def level(self, value: float) -> float:
         """A reading on the scale that all statistics use: logarithmic, and higher is faster."""
@@ -55,7 +56,7 @@ class Survey:
     unmeasured: list[dict[str, str]] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     network: list[dict[str, Any]] = field(default_factory=list)  # one entry for each MPI world
-    assumed_noise: float = 0.02  # of a reading that has no repeats
+    assumed_noise: float = 0.01  # of a reading that has no repeats
 
     def node(self, name: str, partition: str = "") -> Node:
         if name not in self.nodes:
@@ -83,9 +84,14 @@ def spread(levels: list[float]) -> float:
     return MAD_TO_SIGMA * median(abs(x - centre) for x in levels) * count / (count - 0.8)
 
 
-def noise(values: list[float]) -> float | None:
+def noise(values: list[float], probe: Probe) -> float | None:
     """The relative scatter of one reading, where repeats show it."""
-    return spread([log(v) for v in values]) if len(values) > 1 else None
+    if len(values) < 2:
+        return None
+    levels = [probe.level(value) for value in values]
+    if probe.link:  # its best link stands for a node, so how far that is from the usual counts too
+        return max(spread(levels), max(levels) - median(levels))
+    return spread(levels)
 
 
 def standard_error(scatter: float, repeats: int) -> float:

@@ -64,8 +64,8 @@ def notes(report: dict[str, Any]) -> list[str]:
 
 def network_summary(report: dict[str, Any]) -> list[str]:
     return [
-        f"Network: {len(world['links'])} pairings of {compress(world['nodes'])} "
-        f"under srun --mpi={world['mpi']}"
+        f"Network: {compress(world['nodes'])} under srun --mpi={world['mpi']}, "
+        f"pairings: {len(world['links'])}"
         for world in report["network"]
     ]
 

@@ -52,9 +52,11 @@ def _speeds(report: _Report) -> Figure:
         if not node["slow"]:
             groups[node["class"] if apart else "not slow"].append((node["rank"], node["speed"]))
     for (name, points), colour in zip(groups.items(), _CLASSES, strict=False):
-        axes.scatter(*np.array(points).T, s=size, color=colour, linewidths=0, label=name[:60])
+        ranks, speeds = np.array(points).T
+        axes.scatter(ranks, speeds, s=size, color=colour, linewidths=0, label=name[:60])
     if slow := [(node["rank"], node["speed"]) for node in nodes if node["slow"]]:
-        axes.scatter(*np.array(slow).T, s=max(size, 18), color=_SLOW, marker="x", label="slow")
+        ranks, speeds = np.array(slow).T
+        axes.scatter(ranks, speeds, s=max(size, 18), color=_SLOW, marker="x", label="slow")
     if len(nodes) <= 16:
         labels = [node["node"][:16] for node in nodes]
         axes.set_xticks(range(1, len(nodes) + 1), labels, rotation=30, ha="right")
