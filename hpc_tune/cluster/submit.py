@@ -144,11 +144,16 @@ class Submitter(submitit.SlurmExecutor):
             additional_parameters=shadowed,
         )
 
+    @classmethod
+    def affinity(cls) -> int:
+        return 2  # so that a script can be shown where there is no Slurm
+
     def script(self) -> str:
         return self._make_submission_file_text(self._submitit_command_str, "")
 
     def check(self) -> None:
         """Ask whether Slurm would take the job, queueing nothing."""
+        slurm.call("sbatch", "--version")
         slurm.call(*self._sbatch(), "--test-only", stdin=self.script())
 
     def send(self, function: Callable[..., object], *args: object) -> str:

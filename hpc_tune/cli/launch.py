@@ -1,0 +1,47 @@
+import time
+from pathlib import Path
+
+import click
+
+from hpc_tune.cli import _running
+from hpc_tune.storage.folder import RunFolder
+
+
+@click.command("launch")
+@click.argument("experiment", type=_running.PATH)
+@_running.profile_option
+@click.option("--run-dir", type=_running.PATH, help="The run's folder. [runs/NAME-TIME]")
+@_running.set_option
+@_running.wait_option
+@click.option("--dry-run", is_flag=True, help="Check everything and print the batch scripts.")
+def command(
+    experiment: Path,
+    profile: Path | None,
+    run_dir: Path | None,
+    overrides: tuple[str, ...],
+    wait: bool,
+    dry_run: bool,
+) -> None:
+    """Start a run: here in the foreground, or on Slurm with a profile."""
+    from hpc_tune.cluster import slurm
+    from hpc_tune.config import load_experiment, load_profile
+    from hpc_tune.runs.launch import prepare_new
+
+    _running.show_warnings()
+    run = run_dir or Path("runs") / f"{experiment.stem}-{time.strftime('%Y%m%d-%H%M%S')}"
+    launch = prepare_new(
+        load_experiment(experiment, overrides),
+        experiment.parent.resolve(),
+        load_profile(profile) if profile else None,
+        RunFolder(run.resolve()),
+    )
+    launch.session.experiment_file = str(experiment.parent.resolve() / experiment.name)
+    launch.session.overrides = list(overrides)
+    if not dry_run:
+        _running.start(launch, wait)
+    if launch.session.mode != "slurm":
+        click.echo("The experiment is valid. It would run in the foreground, with no batch script.")
+        return
+    if slurm.available():
+        launch.check_with_slurm()
+    click.echo("\n".join(launch.scripts()))

@@ -1,0 +1,38 @@
+from pathlib import Path
+
+import click
+
+from hpc_tune.cli import _running
+from hpc_tune.storage.folder import RunFolder
+
+
+@click.command("resume")
+@_running.run_argument
+@_running.profile_option
+@_running.set_option
+@click.option("--as-stored", is_flag=True, help="Ignore any edits to the experiment file.")
+@click.option("--refresh-source", is_flag=True, help="Go on with the Python source as it is now.")
+@_running.wait_option
+def command(
+    run: Path,
+    profile: Path | None,
+    overrides: tuple[str, ...],
+    as_stored: bool,
+    refresh_source: bool,
+    wait: bool,
+) -> None:
+    """Restart a run from its archive, on its last profile or another.
+
+    RUN is the run's folder or its run.h5. Raising `steps` extends a finished run.
+    """
+    from hpc_tune.config import load_profile
+    from hpc_tune.runs.changes import experiment_now
+    from hpc_tune.runs.launch import prepare_resume
+
+    _running.show_warnings()
+    folder = RunFolder.find(run)
+    experiment = experiment_now(folder, overrides, as_stored)
+    where = load_profile(profile) if profile else None
+    launch = prepare_resume(folder, experiment, where, refresh_source)
+    launch.session.overrides = [*launch.session.overrides, *overrides]
+    _running.start(launch, wait)

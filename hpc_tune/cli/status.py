@@ -1,0 +1,22 @@
+import json
+from pathlib import Path
+
+import click
+
+from hpc_tune.cli import _running
+from hpc_tune.runs.status import follow, read_status
+from hpc_tune.storage.folder import RunFolder
+
+
+@click.command("status")
+@_running.run_argument
+@click.option("--watch", is_flag=True, help="Keep it up to date until the run ends.")
+@click.option("--json", "as_json", is_flag=True, help="Write one JSON document instead.")
+def command(run: Path, watch: bool, as_json: bool) -> None:
+    """Show a run's progress, trials, workers and jobs, from any host that sees RUN."""
+    folder = RunFolder.find(run)
+    if as_json:
+        *_, status = follow(folder) if watch else [read_status(folder)]
+        click.echo(json.dumps(status, indent=2))
+    else:
+        _running.describe(folder, _running.watch(folder) if watch else read_status(folder))

@@ -1,0 +1,95 @@
+"""Every use of a private Ray name. tests/cluster/test_ray_private.py fails when one changes."""
+
+import inspect
+import logging
+from pathlib import Path
+from typing import Any
+
+from hpc_tune.core.errors import RunError
+
+OBJECT_STORE_BYTES = 128 * 2**20  # it only carries checkpoints between nodes, a piece at a time
+
+
+def environment(token: Path, loopback: bool) -> dict[str, str]:
+    """For every Ray process, and before Ray is imported."""
+    return {
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN_PATH": str(token),
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0" if loopback else "1",
+        # Workers choose their own GPUs.
+        "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",
+        "RAY_EXPERIMENTAL_NOSET_HIP_VISIBLE_DEVICES": "1",
+        "RAY_EXPERIMENTAL_NOSET_ROCR_VISIBLE_DEVICES": "1",
+        "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
+        # Nothing reads these, and the metrics port would take no token.
+        "RAY_enable_metrics_collection": "0",
+        "RAY_task_events_report_interval_ms": "0",
+        "RAY_event_stats": "0",
+        "RAY_raylet_report_resources_period_milliseconds": "1000",
+        # Ray would judge by the whole node's memory and disk, which other jobs share.
+        "RAY_memory_monitor_refresh_ms": "0",
+        "RAY_local_fs_capacity_threshold": "1",
+        # Imports from a busy parallel file system can take minutes.
+        "RAY_agent_register_timeout_ms": "600000",
+        "RAY_worker_register_timeout_seconds": "600",
+        "RAY_raylet_start_wait_time_s": "300",
+        "RAY_gcs_rpc_server_reconnect_timeout_s": "60",
+    }
+
+
+def quiet_node_class() -> Any:
+    """Ray's Node, without the API server, which probes cloud metadata addresses as it starts."""
+    from ray._private.node import Node
+
+    if "self.start_api_server(" not in inspect.getsource(Node.start_head_processes):
+        raise RunError(
+            "this Ray starts its API server in a way that hpc_tune cannot switch off, and that "
+            "server contacts cloud metadata addresses; install the Ray that hpc_tune requires"
+        )
+    return type("QuietNode", (Node,), {"start_api_server": lambda *args, **kwargs: None})
+
+
+def start_node(ip: str, head: str | None, processes: int, temp: Path, plasma: Path) -> Any:
+    """Start Ray's daemons on free ports; a head where `head`, its address, is None."""
+    from ray._private.parameter import RayParams
+
+    logging.getLogger("ray").setLevel(logging.WARNING)
+
+    parameters = RayParams(
+        gcs_address=head,
+        node_ip_address=ip,
+        num_cpus=processes,  # how many Python processes Ray starts ahead of need
+        num_gpus=0,
+        resources={"hpc_tune_node": 1} if processes else {},
+        memory=2**30,
+        object_store_memory=OBJECT_STORE_BYTES,
+        plasma_directory=str(plasma),
+        temp_dir=str(temp),
+        node_manager_port=0,
+        object_manager_port=0,
+        min_worker_port=0,
+        max_worker_port=0,
+        dashboard_agent_listen_port=0,
+        include_dashboard=False,
+        include_log_monitor=False,
+        no_monitor=True,
+    )
+    return quiet_node_class()(parameters, head=head is None, shutdown_at_exit=False)
+
+
+def daemons_alive(node: Any) -> bool:
+    return bool(node.remaining_processes_alive())
+
+
+def connect(address: str, ip: str, temp: Path) -> None:
+    import ray
+
+    ray.init(
+        address=address,
+        namespace="hpc_tune",
+        log_to_driver=False,
+        logging_level=logging.ERROR,
+        _node_ip_address=ip,
+        _temp_dir=str(temp),
+    )

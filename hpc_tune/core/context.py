@@ -1,0 +1,19 @@
+"""What `hpc_tune.context()` gives a trainable."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Context:
+    trial: int = 0
+    step: int = 0  # the steps finished before this one
+    device: str = "cpu"
+    seed: int = 0  # what the generators were seeded with for this step
+
+
+current = Context()
+
+
+def context() -> Context:
+    """The trial, step, device and seed under way. Outside a run: trial 0, on the CPU."""
+    return current

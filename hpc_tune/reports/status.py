@@ -1,0 +1,162 @@
+"""A run's status on a terminal: once, or live."""
+
+import time
+from typing import Any
+
+from rich import box
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+Status = dict[str, Any]
+_COLOURS = {"running": "green", "finished": "green", "failed": "red"}
+_LINE_SECONDS = 10.0  # between lines of progress, where there is no terminal to redraw
+
+
+def headline(status: Status) -> str:
+    ended = sum(
+        status["steps"] if t["state"] in ("done", "failed") else t["step"] for t in status["trials"]
+    )
+    line = f"{status['state']}: {ended / (status['steps'] * status['planned_trials']):.0%}"
+    if best := status["best"]:
+        line += f", best {status['metric']} {_number(best['value'])}"
+        line += f" (trial {best['id']}, step {best['step']})"
+    if failed := sum(trial["state"] == "failed" for trial in status["trials"]):
+        line += f", {failed} trial(s) failed"
+    return line
+
+
+def render(status: Status, most_rows: int = 20) -> RenderableType:
+    parts: list[RenderableType] = [
+        Text(headline(status), style=f"bold {_COLOURS.get(status['state'], 'yellow')}")
+    ]
+    if status["reason"]:
+        parts.append(Text(_printable(status["reason"])))
+    if status.get("persist_error"):
+        parts.append(Text(f"persistence is delayed: {status['persist_error']}", style="yellow"))
+    for key, draw in (("trials", _trials), ("workers", _workers), ("jobs", _jobs)):
+        if rows := status[key]:
+            parts += ["", draw(status, most_rows)]
+            if len(rows) > most_rows:
+                parts.append(Text(f"and {len(rows) - most_rows} more {key}; --json has them all"))
+    return Group(*parts)
+
+
+def _table(*columns: str) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
+    for column in columns:
+        table.add_column(Text(column), no_wrap=column != "config")
+    return table
+
+
+def _add(table: Table, *cells: Any) -> None:
+    """As Text, so that a user's brackets are not read as markup."""
+    shown = (c if isinstance(c, ProgressBar) else Text(_printable(c)) for c in cells)
+    table.add_row(*shown)
+
+
+def _trials(status: Status, most: int) -> Table:
+    trials = status["trials"]
+    first = trials[0]["config"]
+    varied = [key for key in first if any(t["config"].get(key) != first[key] for t in trials)]
+    if len(trials) > most:
+        sign = -1 if status["mode"] == "max" else 1
+        trials = sorted(trials, key=lambda t: (t["value"] is None, sign * (t["value"] or 0)))
+    table = _table("trial", "state", "step", "", status["metric"], "worker", "config")
+    for trial in trials[:most]:
+        config = " ".join(f"{k}={_number(trial['config'].get(k), 3)}" for k in varied or first)
+        if trial["state"] == "failed" and trial["error"]:
+            config = trial["error"].strip().splitlines()[-1]
+        bar = ProgressBar(status["steps"], trial["step"], width=8)
+        step = f"{trial['step']}/{status['steps']}"
+        _add(
+            table,
+            trial["id"],
+            trial["state"],
+            step,
+            bar,
+            _number(trial["value"]),
+            trial["worker"],
+            config,
+        )
+    return table
+
+
+def _workers(status: Status, most: int) -> Table:
+    table = _table("worker", "partition", "device", "steps", "steps/s", "use", "trial")
+    for w in sorted(status["workers"], key=lambda w: (not w["present"], -(w["speed"] or 0)))[:most]:
+        use = None if w["use"] is None else f"{w['use']:.0%}"
+        device = f"{w['device']} x{w['threads']}"
+        doing = w["trial"] if w["present"] else "left"
+        _add(table, w["id"], w["partition"], device, w["steps"], _number(w["speed"], 3), use, doing)
+    return table
+
+
+def _jobs(status: Status, most: int) -> Table:
+    table = _table("job", "role", "partition", "state", "time left", "nodes or reason")
+    for job in sorted(status["jobs"], key=lambda job: job["slot"])[:most]:
+        role = "head" if job["slot"] == "head" else "workers"
+        left = job["seconds_left"]
+        clock = (
+            None
+            if left is None
+            else f"{left // 3600:.0f}:{left % 3600 // 60:02.0f}:{left % 60:02.0f}"
+        )
+        where = job["reason"] if job["state"] == "PENDING" else job["nodes"]
+        _add(table, job["id"], role, job["partition"], job["state"].lower(), clock, where)
+    return table
+
+
+def _number(value: Any, digits: int = 4) -> str:
+    return f"{value:.{digits}g}" if isinstance(value, float) else _printable(value)
+
+
+def _printable(value: Any) -> str:
+    text = "-" if value is None else str(value)
+    return "".join(c if c.isprintable() or c == "\n" else " " for c in text)
+
+
+class Display:
+    """Shows each new status: redrawn in place on a terminal, and as plain lines elsewhere."""
+
+    def __init__(self, since: float = 0.0) -> None:
+        self._console = Console(highlight=False)
+        self._live = Live(console=self._console, auto_refresh=False, transient=True)
+        self._since = since  # of the last message shown
+        self._line, self._lined = "", 0.0
+
+    def __enter__(self) -> "Display":
+        if self._console.is_terminal:
+            self._live.start()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._live.stop()
+
+    def show(self, status: Status) -> None:
+        for message in [m for m in status["messages"] if m["time"] > self._since]:
+            self._since = message["time"]
+            self._say(message["text"], "" if message["level"] == "info" else "yellow")
+        if self._console.is_terminal:
+            self._live.update(
+                render(status, max(3, (self._console.height - 12) // 3 + 4)), refresh=True
+            )
+        elif status["state"] in ("pending", "running"):
+            line = f"{headline(status)} {status['reason']}".strip()
+            if line != self._line and time.monotonic() - self._lined > _LINE_SECONDS:
+                self._line, self._lined = line, time.monotonic()
+                self._say(line)
+
+    def _say(self, text: str, style: str = "") -> None:
+        self._console.print(Text(_printable(text), style=style), soft_wrap=True)
+
+
+def print_status(status: Status) -> None:
+    console = Console(highlight=False)
+    if not console.is_terminal:
+        console.width = 160
+    with console.capture() as captured:
+        console.print(render(status))
+    print("\n".join(line.rstrip() for line in captured.get().splitlines()))

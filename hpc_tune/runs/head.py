@@ -1,0 +1,287 @@
+"""The head: it claims the run, starts Ray, drives the training and leaves nothing behind."""
+
+import contextlib
+import logging
+import os
+import secrets
+import signal
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from hpc_tune.cluster import network, ray_private
+from hpc_tune.cluster.notice import Cause, Notice
+from hpc_tune.cluster.ray_node import WARNINGS, NodeSpec, RayNode
+from hpc_tune.config import Experiment, Profile
+from hpc_tune.core.errors import InputError, RunError
+from hpc_tune.core.events import Suspend
+from hpc_tune.engine import Driver, Outcome
+from hpc_tune.probes import rank_workers
+from hpc_tune.runs.bulletin import Bulletin, Status
+from hpc_tune.runs.fleet import Fleet, Steps
+from hpc_tune.runs.node import describe_node
+from hpc_tune.runs.progress import Progress, blank_status
+from hpc_tune.runs.session import Session
+from hpc_tune.scheduling import make_scheduler
+from hpc_tune.search import make_search
+from hpc_tune.storage.claim import Claim
+from hpc_tune.storage.folder import RunFolder, read_json, write_json
+
+if TYPE_CHECKING:
+    from hpc_tune.runtime.backend import RayBackend
+
+log = logging.getLogger(__name__)
+
+_LOOK_SECONDS = 0.25  # between looks at signals, stop requests and the fleet
+_RANK_AFTER = 5.0  # of no new worker, when not all have come
+
+
+class Head:
+    """Run it in the main thread, once in a process: Ray keeps the token that it first read."""
+
+    def __init__(self, run: RunFolder, session: Session, show: Callable[[Status], None]) -> None:
+        self._run, self._session = run, session
+        self._experiment = Experiment.model_validate(session.experiment)
+        self._profile = Profile.model_validate(session.profile)
+        self._notice = Notice(os.environ.get("SLURM_JOB_ID"))
+        self._claim = Claim(run, session=session.id, began=session.began, job=self._notice.job)
+        self._token = self._claim.staging / "token"
+        self._bulletin = Bulletin(run, self._claim, show)
+        self._fleet = (Steps if session.mode == "allocation" else Fleet)(
+            run, session, self._profile
+        )
+        self._progress = Progress()
+        self._node: RayNode | None = None
+        self._again = False  # whether a requeued job should carry on
+        self._suspending = False
+        self._ranked = 0
+        self._greeted = 0, 0.0  # how many workers, and since when
+        self._staffed = time.monotonic()
+
+    def run(self) -> Outcome:
+        self._bulletin.open(blank_status(self._session, "pending", read_json(self._run.status)))
+        try:
+            outcome = self._train()
+        except (InputError, RunError) as error:
+            outcome = Outcome("failed", str(error))
+        except Exception as error:
+            log.exception("the head failed")
+            outcome = Outcome("failed", f"{type(error).__name__}: {error}")
+        self._leave(outcome)
+        return outcome
+
+    def _train(self) -> Outcome:
+        self._fleet.start()
+        self._node = node = self._start_ray()
+        # While the daemons start, this process has slow things of its own to do.
+        from hpc_tune.runtime.backend import RayBackend
+        from hpc_tune.runtime.plan import Plan
+        from hpc_tune.storage.archive import ArchiveWriter, read_archive
+
+        run, session, experiment = self._run, self._session, self._experiment
+        search, scheduler = make_search(experiment), make_scheduler()
+        stored = read_archive(run.path)
+        if not node.wait(give_up=lambda: self._reason_to_stop(0) is not None):
+            return Outcome("suspended", self._reason_to_stop(0) or "")
+        self._claim.facts["address"] = node.address
+        self._bulletin.hurry()
+        self._connect(node)
+        plan = Plan(
+            session.experiment,
+            Path(session.folder),
+            run.source,
+            run.path,
+            self._claim.staging,
+            self._profile.node_timeout,
+        )
+        writer = ArchiveWriter(run.path, self._claim.staging, stored)
+        backend = RayBackend(
+            experiment,
+            plan,
+            self._claim.epoch,
+            writer,
+            asdict(session),
+            self._bulletin.trial_output,
+        )
+        backend.nodes.on_release = lambda spec: self._fleet.release(spec.slot or "")
+        backend.nodes.on_loss = self._fleet.node_lost
+        driver = Driver(
+            experiment.rules,
+            search,
+            scheduler,
+            backend,
+            self._profile.min_workers,
+            self._progress.hear,
+        )
+        if stored:
+            driver.restore(stored.state, stored.records, stored.archived)
+            log.info("resuming after %d steps", driver.state.counts["steps"])
+        del stored
+        try:
+            return self._drive(driver, backend, node)
+        finally:
+            self._post(driver, backend, ranked=True)
+            backend.nodes.close()
+
+    def _drive(self, driver: Driver, backend: "RayBackend", node: RayNode) -> Outcome:
+        sys.setswitchinterval(0.001)  # a worker waits for as long as another thread holds us up
+        looked = posted = 0.0
+        while (outcome := driver.turn(_LOOK_SECONDS)) is None:
+            now = time.monotonic()
+            if now - looked < _LOOK_SECONDS * 0.9:
+                continue
+            looked = now
+            if self._bulletin.superseded:
+                return Outcome("suspended", "another head has taken the run over")
+            if not node.alive:
+                self._again = True
+                return Outcome("suspended", f"Ray died on the head; see {self._run.logs}/ray")
+            self._look_around(driver, backend, now)
+            if now >= posted:
+                self._post(driver, backend)
+                posted = now + max(0.5, 100 * (time.monotonic() - now))
+        if outcome.state == "suspended" and self._nobody_came(driver, backend):
+            return Outcome("failed", outcome.reason)
+        return outcome
+
+    def _look_around(self, driver: Driver, backend: "RayBackend", now: float) -> None:
+        nodes = backend.nodes.present.values()
+        ready = (n.spec for n in nodes if any(m.greeting for m in n.members))
+        self._fleet.report(frozenset(spec.slot for spec in ready if spec and spec.slot))
+        flush = 3 * driver.persister.flush_seconds + 5
+        lead = self._claim.facts["lead"] = flush + 2 * backend.longest_step
+        reason = self._reason_to_stop(lead)
+        wanted = 1 if driver.training else self._profile.min_workers
+        coming = any(not n.members or not all(m.greeting for m in n.members) for n in nodes)
+        if len(driver.state.workers) >= wanted or coming or not self._fleet.complete:
+            self._staffed = now
+        elif now - self._staffed > 10 and reason is None:
+            lack = "no worker is left" if wanted == 1 else f"fewer than {wanted} workers joined"
+            why = self._fleet.last_refusal or f"see {self._run.logs}"
+            reason = f"{lack}, and no job will bring another: {why}"
+        if reason and not self._suspending:
+            self._suspending = True
+            log.info("suspending: %s", reason)
+            left = self._notice.deadline - now - flush
+            usual = max(30, 2 * backend.longest_step)
+            backend.mailbox.post(Suspend(reason, max(0.0, min(left, usual))))
+
+    def _nobody_came(self, driver: Driver, backend: "RayBackend") -> bool:
+        asked_for = self._notice.cause or self._bulletin.stop_requested
+        return not (asked_for or backend.nodes.greeted or driver.state.counts["steps"])
+
+    def _reason_to_stop(self, lead: float) -> str | None:
+        cause = self._notice.check(lead)
+        if self._bulletin.stop_requested or cause is Cause.CANCELLED:
+            self._again = False
+            return "stopped"
+        self._again = cause is not None
+        return f"the head's job is {cause.value}" if cause else None
+
+    def _start_ray(self) -> RayNode:
+        session, profile = self._session, self._profile
+        first = profile.workers[0] if profile.workers else profile.machine
+        interface = (profile.head and profile.head.interface) or first.interface
+        ip = network.LOOPBACK if session.mode == "local" else network.own_address(interface)
+        spec = NodeSpec(ip)
+        if session.shares_head:
+            spec = describe_node(session, first, ip, None, self._notice.grace)
+        self._token.touch(mode=0o600, exist_ok=False)
+        self._token.write_text(secrets.token_hex(32))
+        for name in [name for name in os.environ if name.startswith("RAY_")]:
+            del os.environ[name]
+        os.environ.update(ray_private.environment(self._token, ip == network.LOOPBACK))
+        return RayNode(
+            spec, None, self._token, self._run.logs / "ray" / f"head-{self._claim.epoch}"
+        )
+
+    def _connect(self, node: RayNode) -> None:
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, WARNINGS)
+        try:
+            ray_private.connect(node.address, node.spec.ip, Path(node.spec.scratch))
+        finally:
+            self._notice.listen()  # ray.init has put in a SIGTERM handler of its own
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    def _post(self, driver: Driver, backend: "RayBackend", ranked: bool = False) -> None:
+        greeted, now = backend.nodes.greeted, time.monotonic()
+        status = self._bulletin.status | self._progress.describe(driver, greeted)
+        status["state"] = "running" if driver.training else "pending"
+        status["jobs"] = self._fleet.jobs
+        if len(greeted) != self._greeted[0]:
+            self._greeted = len(greeted), now
+        everyone = self._fleet.complete and greeted.keys() >= backend.nodes.members.keys()
+        if len(greeted) > self._ranked and (
+            ranked or everyone or now - self._greeted[1] > _RANK_AFTER
+        ):
+            self._ranked = len(greeted)
+            status["ranking"] = self._rank(list(greeted.values()))
+        self._bulletin.status = status
+
+    def _rank(self, workers: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        document = rank_workers(workers) | {"workers": workers}
+        self._bulletin.later(lambda: write_json(self._run.ranking, document, self._claim.staging))
+        keys = "node", "partition", "rank", "speed", "slow"
+        nodes = [{key: node[key] for key in keys} for node in document["nodes"]]
+        best = max(node["speed"] or 0 for node in nodes) or 1
+        shown = [f"{n['node']} {(n['speed'] or 0) / best:.2f}" for n in nodes[:12]]
+        more = f", and {len(nodes) - 12} more in {self._run.ranking}" if len(nodes) > 12 else ""
+        log.info("ranking by the probes: %s%s", ", ".join(shown), more)
+        return nodes
+
+    def _leave(self, outcome: Outcome) -> None:
+        superseded = self._claim.superseded()
+        again = self._again and outcome.state == "suspended" and self._session.mode == "slurm"
+        if "ray" in sys.modules:
+            sys.modules["ray"].shutdown()
+            self._notice.listen()
+        if self._node:
+            self._node.stop()
+        with contextlib.suppress(OSError):
+            self._token.unlink()
+        status = self._bulletin.status | {"state": outcome.state, "reason": outcome.reason}
+        for trial in status["trials"]:
+            trial["state"] = "waiting" if trial["state"] == "running" else trial["state"]
+        workers = [worker | {"present": False, "trial": None} for worker in status["workers"]]
+        self._bulletin.status = status | {"workers": workers, "jobs": [], "requeued": again}
+        self._claim.facts["ended"] = "for now" if again else "for good"
+        self._bulletin.finish(patience=min(60, max(1, self._notice.deadline - time.monotonic())))
+        self._fleet.close(cancel=not again and not superseded)
+        if again and not superseded:
+            self._notice.cause = self._notice.cause or Cause.TIME_LIMIT
+            if not self._notice.requeue():
+                self._pass_on()
+
+    def _pass_on(self) -> None:
+        """Where jobs may not be requeued, a new job carries on; failing that, the workers go."""
+        from hpc_tune.runs import jobs
+
+        try:
+            jobs.submit(self._run, self._session, self._profile, jobs.head_slot(self._profile))
+        except InputError as error:
+            print(f"the head could not be renewed: {error}", file=sys.stderr)
+            jobs.cancel_all(self._session, spare=self._notice.job)
+
+
+def run_head_job(path: str, session_id: str) -> None:
+    """The body of a head job that `launch` or `resume` submitted."""
+    run = RunFolder(Path(path))
+    session = Session.read(run)
+    if session.id != session_id:
+        return
+    printed = 0.0
+
+    def show(status: Status) -> None:
+        nonlocal printed
+        for message in status["messages"]:
+            if message["time"] > printed:
+                print(message["text"], flush=True)
+                printed = message["time"]
+
+    outcome = Head(run, session, show).run()
+    print(f"{outcome.state}{': ' if outcome.reason else ''}{outcome.reason}", flush=True)
+    if outcome.state == "failed":
+        sys.exit(1)

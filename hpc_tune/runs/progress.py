@@ -1,0 +1,127 @@
+"""The driver's state as the document that `status` shows."""
+
+import math
+from collections import Counter
+from typing import Any
+
+from hpc_tune.core.events import Record
+from hpc_tune.core.model import Checkpoint
+from hpc_tune.engine import Driver
+from hpc_tune.runs.session import Session
+
+
+def blank_status(
+    session: Session, state: str, before: dict[str, Any] | None = None
+) -> dict[str, Any]:
+    """For a session that has no head yet; its trials are those of the status `before`."""
+    experiment, before = session.experiment, before or {}
+    return {
+        "state": state,
+        "reason": "",
+        "session": session.id,
+        **{key: experiment[key] for key in ("metric", "mode", "steps")},
+        "planned_trials": experiment["trials"],
+        "trials": before.get("trials", []),
+        "best": before.get("best"),
+        "counts": before.get("counts", {}),
+        "ranking": before.get("ranking"),
+        "workers": [],
+        "jobs": [],
+        "messages": [],
+    }
+
+
+def finite(value: Any) -> Any:
+    """JSON has no NaN and no infinity."""
+    if isinstance(value, dict):
+        return {key: finite(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def describe_best(best: Checkpoint | None) -> dict[str, Any] | None:
+    if best is None:
+        return None
+    found = {"id": best.segment.trial, "step": best.step, "value": best.value}
+    return found | {"config": finite(best.segment.config)}
+
+
+class Progress:
+    def __init__(self) -> None:
+        self._steps: Counter[str] = Counter()
+        self._busy: dict[str, float] = {}
+        self._since: dict[str, float] = {}
+        self._last = 0.0
+
+    def hear(self, record: Record) -> None:
+        if record["kind"] == "slice":
+            worker = record["worker"]
+            self._steps[worker] += len(record["values"])
+            self._busy[worker] = self._busy.get(worker, 0) + sum(record["step_seconds"])
+            self._since.setdefault(worker, record["sent"])
+            self._last = record["ended"]
+
+    def describe(self, driver: Driver, greeted: dict[str, dict[str, Any]]) -> dict[str, Any]:
+        state = driver.state
+        running = {order.trial for order in state.running.values()}
+        trials = [
+            {
+                "id": trial.id,
+                "step": trial.reached
+                if trial.status == "live" and not trial.broken
+                else trial.step,
+                "value": finite(trial.value),
+                "config": finite(trial.config),
+                "state": trial.status
+                if trial.status != "live"
+                else ("running" if trial.id in running else "waiting"),
+                "worker": trial.worker,
+                "error": trial.error,
+            }
+            for trial in state.trials.values()
+        ]
+        workers = [
+            {
+                "id": name,
+                **{key: facts[key] for key in ("node", "partition", "device", "threads")},
+                "present": name in state.workers,
+                "trial": state.running[name].trial if name in state.running else None,
+                "steps": self._steps[name],
+                "speed": finite(driver.scheduler.speed(name)),
+                "use": self._use(name),
+            }
+            for name, facts in sorted(greeted.items())
+        ]
+        counts = dict.fromkeys(("steps", "repeated", "slices", "moves", "clones"), 0)
+        return {
+            "trials": trials,
+            "best": describe_best(state.best),
+            "workers": workers,
+            "counts": counts | dict(state.counts),
+            "trained_seconds": driver.trained_seconds,
+            "persist_error": driver.persister.error,
+        }
+
+    def _use(self, worker: str) -> float | None:
+        """The share of its time that a worker spent in steps."""
+        span = self._last - self._since.get(worker, math.inf)
+        return min(1.0, self._busy[worker] / span) if span > 0 else None
+
+
+def describe_stored(state: dict[str, Any], records: list[Record]) -> dict[str, Any]:
+    """The trials and the best of a snapshot, in the same form."""
+    segments = {r["id"]: r for r in records if r["kind"] == "segment"}
+
+    def row(segment: int, step: int, value: float | None) -> dict[str, Any]:
+        trial, config = segments[segment]["trial"], segments[segment]["config"]
+        return {"id": trial, "step": step, "value": finite(value), "config": finite(config)}
+
+    trials = [
+        row(t["segment"], t["reached"], t["value"])
+        | {"state": t["status"].replace("live", "waiting"), "worker": None, "error": t["error"]}
+        for t in state["trials"]
+    ]
+    best = state["checkpoints"].get(state["best"])
+    best = best and row(best["segment"], best["step"], best["value"])
+    return {"trials": trials, "best": best, "counts": state["counts"]}

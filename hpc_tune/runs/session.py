@@ -1,0 +1,63 @@
+"""A session is one `launch` or `resume`: what was asked for, as every job of it reads it."""
+
+import time
+import uuid
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any, Literal, Self
+
+from hpc_tune.core.errors import InputError
+from hpc_tune.storage.folder import RunFolder, read_json, write_json
+
+Mode = Literal["local", "slurm", "allocation"]
+
+
+def new_id() -> str:
+    return uuid.uuid4().hex[:8]
+
+
+@dataclass
+class Session:
+    experiment: dict[str, Any]
+    profile: dict[str, Any]  # with what was left out filled in from Slurm
+    mode: Mode
+    folder: str  # where trials run
+    experiment_file: str | None = None
+    overrides: list[str] = field(default_factory=list)
+    head_job: str | None = None  # where the user submitted the head
+    run_id: str = field(default_factory=new_id)  # the same in every session of a run
+    id: str = field(default_factory=new_id)
+    began: float = field(default_factory=time.time)
+
+    @classmethod
+    def read(cls, run: RunFolder) -> Self:
+        document = read_json(run.session)
+        if document is None and (run.path / "run.h5").exists():
+            from hpc_tune.storage import read_run
+
+            document = read_run(run.path).session
+        if document is None:
+            raise InputError(
+                f"{run.session}: cannot be read, and there is no run.h5 to use instead"
+            )
+        return cls(**{f.name: document[f.name] for f in fields(cls) if f.name in document})
+
+    def write(self, run: RunFolder) -> None:
+        write_json(run.session, asdict(self), sync=True)
+
+    @property
+    def shares_head(self) -> bool:
+        """Whether the head's node has workers too."""
+        if self.mode == "slurm":
+            return self.profile["head"] is None and self.head_job is None
+        return self.mode == "local"
+
+    def job_name(self, slot: str) -> str:
+        """A run's jobs are found by their names, so there is no list of them to lose."""
+        return f"hpc-tune-{self.run_id}-{slot}"
+
+    def slot_of(self, job_id: str, job_name: str) -> str | None:
+        """None for a job that is not this run's."""
+        if job_id == self.head_job:
+            return "head"
+        prefix = self.job_name("")
+        return job_name.removeprefix(prefix) if job_name.startswith(prefix) else None

@@ -1,0 +1,142 @@
+"""A worker job: it keeps this node attached to whichever head the run has, and leaves in time."""
+
+import contextlib
+import logging
+import os
+import socket
+import sys
+import time
+from pathlib import Path
+
+from hpc_tune.cluster import network, slurm
+from hpc_tune.cluster.notice import Cause, Notice
+from hpc_tune.cluster.ray_node import RayNode
+from hpc_tune.config import Profile
+from hpc_tune.core.errors import RunError
+from hpc_tune.runs.node import describe_node
+from hpc_tune.runs.session import Session
+from hpc_tune.storage.claim import SILENT_SECONDS, Beat, latest_beat
+from hpc_tune.storage.folder import RunFolder
+
+log = logging.getLogger(__name__)
+_ASK_SLURM_EVERY = 20.0
+
+
+class _WorkerJob:
+    def __init__(self, run: RunFolder, session: Session, slot: str, group: int | None) -> None:
+        self._run, self._session, self._slot = run, session, slot
+        self._profile = profile = Profile.model_validate(session.profile)
+        self._group = profile.machine if group is None else profile.workers[group]
+        self._notice = Notice(os.environ.get("SLURM_JOB_ID"))
+        self._beat: Beat = {}
+        self._heard = self._attached = self._asked = time.monotonic()
+        self._trouble = ""
+
+    def serve(self) -> None:
+        while not self._done() and not self._notice.check(self._beat.get("lead", 0)):
+            if self._head_is_up() and self._attach():
+                break
+            time.sleep(0.3)
+        if self._notice.cause and self._session.mode == "slurm" and not self._dismissed():
+            log.info("this job is %s", self._notice.cause.value)
+            self._notice.requeue()
+
+    def _listen(self) -> None:
+        beat = latest_beat(self._run)
+        if beat and beat != self._beat:
+            if self._beat or time.time() - beat["updated"] < SILENT_SECONDS:
+                self._heard = time.monotonic()
+            self._beat = beat
+
+    def _dismissed(self) -> bool:
+        newer = self._beat.get("began", 0) > self._session.began
+        ours = self._beat.get("session") == self._session.id
+        return bool(newer or (ours and self._beat.get("ended") == "for good"))
+
+    def _head_is_up(self) -> bool:
+        ours = self._beat.get("session") == self._session.id
+        fresh = time.monotonic() - self._heard < SILENT_SECONDS
+        return bool(ours and fresh and self._beat.get("address") and not self._beat.get("ended"))
+
+    def _done(self) -> bool:
+        self._listen()
+        now, limit = time.monotonic(), self._profile.head_timeout
+        if self._dismissed():
+            return True
+        if now - self._attached > limit:
+            raise RunError(self._trouble or f"there has been no head for {limit:g} s")
+        if now - self._heard > 5 and now - self._asked > _ASK_SLURM_EVERY:
+            self._asked = now
+            with contextlib.suppress(slurm.SlurmError):
+                slots = {self._session.slot_of(job.id, job.name) for job in slurm.queue(10)}
+                if "head" not in slots:
+                    raise RunError("the head has ended, and none is queued")
+        return False
+
+    def _attach(self) -> bool:
+        """Serve this head. True if the job should end, False to look for a head again."""
+        epoch, address = self._beat["epoch"], self._beat["address"]
+        if not network.reachable(address):
+            trouble = (
+                f"the head at {address} cannot be reached from {socket.gethostname()}; "
+                "set `interface` in the profile to a network that all nodes share"
+            )
+            if trouble != self._trouble:
+                log.warning("%s", trouble)
+            self._trouble = trouble
+            return False
+        ip = network.own_address(self._group.interface, towards=address.rpartition(":")[0])
+        spec = describe_node(self._session, self._group, ip, self._slot, self._notice.grace)
+        logs = self._run.logs / "ray" / f"{spec.host}-{spec.job}"
+        node = RayNode(spec, address, self._run.heads / str(epoch) / "token", logs)
+
+        def head_changed() -> bool:
+            self._listen()
+            return self._beat["epoch"] != epoch or bool(self._beat.get("ended"))
+
+        try:
+            if not node.wait(lambda: head_changed() or bool(self._notice.check())):
+                return False
+            log.info("joined the head at %s with %d worker(s)", address, len(spec.shares))
+            self._trouble = ""
+            while node.alive and not head_changed():
+                if time.monotonic() - self._heard < SILENT_SECONDS:
+                    self._attached = time.monotonic()
+                elif not network.reachable(address):  # else it is the file system that is away
+                    return False
+                if self._should_leave(node):
+                    return True
+                time.sleep(0.1 if self._notice.cause else 0.25)
+        except RunError as error:
+            self._trouble = str(error)
+            log.warning("%s", error)
+            time.sleep(3)
+        finally:
+            node.stop()
+        return False
+
+    def _should_leave(self, node: RayNode) -> bool:
+        if node.spec.released.exists():
+            if node.spec.released.read_text() == "for good":
+                self._notice.cause = Cause.CANCELLED
+            return True
+        if self._notice.check(self._beat.get("lead", 0)):
+            node.spec.leaving.touch()
+        return time.monotonic() > self._notice.deadline
+
+
+def run_worker_job(path: str, session_id: str, slot: str, group: int | None = None) -> None:
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
+    run = RunFolder(Path(path))
+    session = Session.read(run)
+    if session.id != session_id:
+        log.info("the run has been resumed since this job was submitted")
+        return
+    try:
+        _WorkerJob(run, session, slot, group).serve()
+    except RunError as error:
+        sys.exit(f"giving up this allocation: {error}")
+
+
+if __name__ == "__main__":
+    run_worker_job(sys.argv[1], sys.argv[2], sys.argv[3])

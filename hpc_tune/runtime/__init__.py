@@ -1,0 +1,1 @@
+"""The Ray backend: workers, node agents and the hosting of trainables."""

@@ -1,0 +1,220 @@
+"""One actor on each node. It moves and persists checkpoints, and watches the workers."""
+
+import contextlib
+import os
+import shutil
+import signal
+import threading
+import time
+from collections import deque
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import psutil
+import ray
+from ray.exceptions import RayError
+
+from hpc_tune.cluster.ray_node import NodeSpec
+from hpc_tune.runtime.board import Board, Sighting
+from hpc_tune.runtime.plan import Home, Plan
+from hpc_tune.storage import hdf5
+from hpc_tune.storage.archive import checkpoint_path
+from hpc_tune.storage.cache import NotCachedError
+from hpc_tune.storage.codec import Bytes
+
+PULSE_SECONDS = 1.0
+_PIECE = 8 * 2**20
+_PIECES_AHEAD = 2
+# A slow file system or a silent peer must not be able to hold up the pulse.
+GROUPS = {"pulse": 2, "serve": 4, "fetch": 8, "store": 1}
+
+
+@dataclass
+class Pulse:
+    leaving: bool
+    workers: list[Sighting]
+    wiped: bool
+
+
+@dataclass
+class Fetched:
+    ok: bool = False
+    lost: list[str | None] = field(default_factory=list)  # who lacks it; None is the archive
+    error: str = ""
+
+
+class Agent:
+    def __init__(self, plan: Plan, node: str) -> None:
+        self._plan, self._node = plan, node
+        self._home = home = Home(plan, node)
+        self._cache = home.cache
+        self._clear_predecessors()
+        self._boards = [Board(home.folder, index) for index in range(len(home.spec.shares))]
+        self._peers: dict[str, Any] = {}
+        self._fetching: dict[str, Future[Fetched]] = {}
+        self._lock = threading.Lock()
+        self._told_leaving = False
+        self._mark()
+
+    def describe(self) -> NodeSpec:
+        return self._home.spec
+
+    @ray.method(concurrency_group="pulse")
+    def pulse(self, seen: dict[int, int]) -> Pulse:
+        """Answers after a second, or at once when the job is warned."""
+        end = time.monotonic() + PULSE_SECONDS
+        leaving = self._home.spec.leaving
+        while time.monotonic() < end and (self._told_leaving or not leaving.exists()):
+            time.sleep(0.1)
+        self._told_leaving = leaving.exists()
+        wiped = self._marked and not (self._home.fast / ".mark").exists()
+        if wiped:
+            self._mark()
+        return Pulse(self._told_leaving, [board.look(seen) for board in self._boards], wiped)
+
+    def trim(self, worker: int, order: int) -> None:
+        self._boards[worker].trim(order)
+
+    def drop(self, names: list[str]) -> None:
+        for name in names:
+            self._cache.drop(name)
+
+    def lacks(self, names: list[str]) -> list[str]:
+        return [name for name in names if not self._cache.has(name)]
+
+    def sighting(self, worker: int) -> Sighting:
+        return self._boards[worker].look({})
+
+    def end_hung(self, worker: int, order: int) -> None:
+        """Have it print where it is stuck, and kill it."""
+        seen = self._boards[worker].look({})
+        if seen.slice == order:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(seen.pid, signal.SIGURG)
+                time.sleep(0.2)
+            _kill_tree(seen.pid)
+
+    def release(self, for_good: bool) -> None:
+        draft = self._home.folder / "released"
+        draft.write_text("for good" if for_good else "")
+        draft.rename(self._home.spec.released)
+
+    @ray.method(concurrency_group="serve")
+    def piece(self, name: str, start: int) -> tuple[int, Bytes] | None:
+        """The file's size, and a piece of it."""
+        try:
+            with self._cache.whole(name) as whole:
+                return len(whole), whole[start : start + _PIECE]
+        except NotCachedError:
+            return None
+
+    @ray.method(concurrency_group="serve")
+    def still_has(self, name: str) -> bool:
+        return self._cache.has(name)
+
+    @ray.method(concurrency_group="fetch")
+    def fetch(self, name: str, holders: tuple[str, ...]) -> Fetched:
+        with self._lock:
+            under_way = self._fetching.get(name)
+            if under_way is None:
+                own = self._fetching[name] = Future()
+        if under_way:
+            return under_way.result()
+        try:
+            fetched = self._fetch(name, holders)
+        except Exception as error:
+            fetched = Fetched(error=f"{type(error).__name__}: {error}")
+        own.set_result(fetched)
+        del self._fetching[name]
+        return fetched
+
+    @ray.method(concurrency_group="store")
+    def store(self, names: list[str]) -> tuple[list[str], list[str], str | None]:
+        """Write checkpoints to the archive. Gives those written, those not here, and any error."""
+        written: list[str] = []
+        absent: list[str] = []
+        for name in names:
+            path = checkpoint_path(self._plan.run, name)
+            try:
+                hdf5.write_checkpoint(self._cache, name, path, self._plan.staging)
+            except NotCachedError:
+                absent.append(name)
+            except OSError as error:
+                return written, absent, f"{self._plan.run}: {error.strerror or error}"
+            else:
+                written.append(name)
+        return written, absent, None
+
+    def _fetch(self, name: str, holders: tuple[str, ...]) -> Fetched:
+        with contextlib.suppress(NotCachedError), self._cache.whole(name):
+            return Fetched(ok=True)
+        lost: list[str | None] = []
+        for holder in holders:
+            if holder != self._node:
+                with contextlib.suppress(RayError, NotCachedError, ValueError):
+                    self._pull(name, holder)
+                    return Fetched(True, lost)
+            lost.append(holder)
+        try:
+            hdf5.read_checkpoint(checkpoint_path(self._plan.run, name), name, self._cache)
+        except hdf5.DamagedError:
+            return Fetched(False, [*lost, None])
+        except OSError:  # the file system is away, which says nothing about the file
+            time.sleep(PULSE_SECONDS)
+            return Fetched(False, lost)
+        return Fetched(True, lost)
+
+    def _pull(self, name: str, holder: str) -> None:
+        if holder not in self._peers:
+            self._peers[holder] = ray.get_actor(holder)
+        peer, timeout = self._peers[holder], self._plan.timeout
+
+        def take(reference: Any) -> tuple[int, Bytes]:
+            answer: tuple[int, Bytes] | None = ray.get(reference, timeout=timeout)
+            if answer is None:
+                raise NotCachedError(name)
+            return answer
+
+        size, piece = take(peer.piece.remote(name, 0))
+        with self._cache.receive(name, size) as whole:
+            starts = deque(range(_PIECE, size, _PIECE))
+            asked: deque[Any] = deque()
+            at = 0
+            while True:
+                while starts and len(asked) < _PIECES_AHEAD:
+                    asked.append(peer.piece.remote(name, starts.popleft()))
+                np.copyto(whole[at : at + len(piece)], piece)
+                at += len(piece)
+                if not asked:
+                    break
+                piece = take(asked.popleft())[1]
+            # A piece is sent from the file's own memory, which is reused once the file is dropped.
+            if not ray.get(peer.still_has.remote(name), timeout=timeout):
+                raise NotCachedError(name)
+
+    def _mark(self) -> None:
+        """A file whose absence shows that the fast tier was wiped."""
+        self._marked = False
+        with contextlib.suppress(OSError):
+            self._home.fast.parent.mkdir(mode=0o700, exist_ok=True)
+            self._home.fast.mkdir(mode=0o700, exist_ok=True)
+            (self._home.fast / ".mark").touch(mode=0o600)
+            self._marked = True
+
+    def _clear_predecessors(self) -> None:
+        home = self._home
+        for old in (*home.folder.parent.glob("node-*"), *home.fast.parent.glob("node-*")):
+            if old.name != home.folder.name:
+                for board in old.glob("board-*"):
+                    _kill_tree(Board(old, int(board.name.partition("-")[2])).look({}).pid)
+                shutil.rmtree(old, ignore_errors=True)
+
+
+def _kill_tree(pid: int) -> None:
+    """A worker and its data loaders; only if it is a child of this node's own raylet."""
+    with contextlib.suppress(psutil.Error):
+        if pid and (worker := psutil.Process(pid)).ppid() == os.getppid():
+            for process in [*worker.children(recursive=True), worker]:
+                process.kill()

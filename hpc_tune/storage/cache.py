@@ -1,0 +1,199 @@
+"""The fast tier: one node's checkpoints, as files in /dev/shm whose memory is reused.
+
+Copying into pages that are already mapped is several times faster than writing a new file, so a
+dropped checkpoint's file becomes a spare, and each process keeps its mappings of them.
+All of a node's processes share the folder, and settle who gets a spare by renaming it.
+"""
+
+import contextlib
+import json
+import math
+import mmap
+import os
+import struct
+import threading
+import uuid
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from hpc_tune.storage.codec import ALIGN, Bytes, Copier, flatten, rebuild
+
+_HEADER = struct.Struct("48sQQ")  # the id, the manifest's length, and the length of it all
+_SPARE = ".spare-"
+_MOST_MAPPED = 64
+
+
+class NotCachedError(Exception):
+    """The checkpoint is not here, or no longer whole."""
+
+
+class Cache:
+    def __init__(self, tiers: Sequence[Path], budget: int, spares: int = 4) -> None:
+        """`budget` bytes go in the first folder, and the rest spills to the next ones."""
+        self._tiers = list(tiers)
+        self._budget = budget
+        self._spares = spares
+        self._mapped: dict[tuple[int, int], tuple[int, Bytes]] = {}  # by inode: (descriptor, map)
+        self._lock = threading.Lock()
+        self._copier = Copier()
+
+    def save(self, name: str, state: Any) -> int:
+        flat = flatten(state)
+        with self.assemble(name, flat.manifest, flat.nbytes) as data:
+            self._copier.copy(flat, data)
+        return max(flat.nbytes, 1)
+
+    def load(self, name: str, device: str = "cpu") -> Any:
+        with self.contents(name) as (manifest, data):
+            return rebuild(manifest, data, device)
+
+    def has(self, name: str) -> bool:
+        return any((tier / name).exists() for tier in self._tiers)
+
+    @contextlib.contextmanager
+    def assemble(self, name: str, manifest: dict[str, Any], nbytes: int) -> Iterator[Bytes]:
+        """Space for a checkpoint's buffers, which gets its name once they are filled."""
+        text = json.dumps(manifest).encode()
+        start = _data_start(len(text))
+        with self.receive(name, start + nbytes) as whole:
+            _HEADER.pack_into(whole.data, 0, name.encode(), len(text), start + nbytes)
+            whole[_HEADER.size : _HEADER.size + len(text)] = np.frombuffer(text, np.uint8)
+            yield whole[start:]
+
+    @contextlib.contextmanager
+    def contents(self, name: str) -> Iterator[tuple[dict[str, Any], Bytes]]:
+        with self.whole(name) as whole:
+            length = _HEADER.unpack_from(whole.data)[1]
+            manifest = json.loads(whole[_HEADER.size : _HEADER.size + length].tobytes())
+            yield manifest, whole[_data_start(length) :]
+
+    @contextlib.contextmanager
+    def receive(self, name: str, size: int) -> Iterator[Bytes]:
+        """Space for a whole file, header included."""
+        path = self._reuse(size) or self._allocate(size)
+        try:
+            yield self._map(path)[:size]
+            # If the folder was wiped meanwhile, whoever asks for the checkpoint will find it gone.
+            with contextlib.suppress(FileNotFoundError):
+                path.rename(path.with_name(name))
+        except BaseException:
+            path.unlink(missing_ok=True)
+            raise
+
+    @contextlib.contextmanager
+    def whole(self, name: str) -> Iterator[Bytes]:
+        for tier in self._tiers:
+            with contextlib.suppress(FileNotFoundError, ValueError):  # ValueError: it is empty
+                mapped = self._map(tier / name)
+                break
+        else:
+            raise NotCachedError(name)
+        yield mapped[: _verify(name, mapped)]
+        _verify(name, mapped)  # it may have been dropped and reused while it was read
+
+    def drop(self, name: str) -> None:
+        fast = self._tiers[0]
+        with contextlib.suppress(FileNotFoundError):
+            (fast / name).rename(fast / f"{_SPARE}{uuid.uuid4().hex}")
+            spares = sorted(self._list(_SPARE), key=lambda pair: pair[1].st_ctime_ns)
+            for path, _ in spares[: -self._spares]:
+                path.unlink()
+        for tier in self._tiers[1:]:
+            (tier / name).unlink(missing_ok=True)
+        self._unmap_deleted()
+
+    def _list(self, prefix: str = "") -> list[tuple[Path, os.stat_result]]:
+        found = []
+        with contextlib.suppress(FileNotFoundError), os.scandir(self._tiers[0]) as entries:
+            for entry in entries:
+                if entry.name.startswith(prefix):
+                    with contextlib.suppress(FileNotFoundError):
+                        found.append((Path(entry.path), entry.stat()))
+        return found
+
+    def _reuse(self, size: int) -> Path | None:
+        self._unmap_deleted()
+        fitting = [s for s in self._list(_SPARE) if size <= s[1].st_size <= 2 * size + 2**17]
+        fitting.sort(key=lambda s: (s[1].st_dev, s[1].st_ino) not in self._mapped)
+        for path, _ in fitting:
+            with contextlib.suppress(FileNotFoundError):
+                return path.rename(path.with_name(f".new-{uuid.uuid4().hex}"))
+        return None
+
+    def _allocate(self, size: int) -> Path:
+        size = math.ceil(size / 2**16) * 2**16
+        tiers = self._tiers
+        if sum(stat.st_size for _, stat in self._list()) + size > self._budget:
+            for path, _ in self._list(_SPARE):
+                path.unlink(missing_ok=True)
+            self._unmap_deleted()
+            if sum(stat.st_size for _, stat in self._list()) + size > self._budget:
+                tiers = tiers[1:]
+        failure = OSError(f"no room for a checkpoint of {size} bytes")
+        for tier in tiers:
+            path = tier / f".new-{uuid.uuid4().hex}"
+            try:
+                _make_private(tier)
+                descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
+                try:
+                    # Unless its pages are reserved now, a full tier kills us with SIGBUS later.
+                    os.posix_fallocate(descriptor, 0, size)
+                finally:
+                    os.close(descriptor)
+            except OSError as error:
+                with contextlib.suppress(OSError):
+                    path.unlink()
+                failure = OSError(error.errno, f"{error.strerror}: no room for a checkpoint", tier)
+            else:
+                return path
+        raise failure
+
+    def _map(self, path: Path) -> Bytes:
+        descriptor = os.open(path, os.O_RDWR)
+        try:
+            stat = os.fstat(descriptor)
+            key = stat.st_dev, stat.st_ino
+            with self._lock:
+                known = self._mapped.pop(key, None)
+                if known is None or len(known[1]) != stat.st_size:
+                    if known:
+                        os.close(known[0])
+                    memory = mmap.mmap(descriptor, 0, mmap.MAP_SHARED | mmap.MAP_POPULATE)
+                    known = os.dup(descriptor), np.frombuffer(memory, np.uint8)
+                self._mapped[key] = known
+                if len(self._mapped) > _MOST_MAPPED:
+                    os.close(self._mapped.pop(next(iter(self._mapped)))[0])
+                return known[1]
+        finally:
+            os.close(descriptor)
+
+    def _unmap_deleted(self) -> None:
+        with self._lock:
+            for key, (descriptor, _) in list(self._mapped.items()):
+                if os.fstat(descriptor).st_nlink == 0:
+                    os.close(descriptor)
+                    del self._mapped[key]
+
+
+def _make_private(folder: Path) -> None:
+    """Also after a wipe, when someone else may have been quicker to take the name."""
+    if not folder.parent.exists():
+        _make_private(folder.parent)
+    folder.mkdir(mode=0o700, exist_ok=True)
+    if folder.lstat().st_uid != os.getuid():
+        raise PermissionError(13, "the folder belongs to another user")
+
+
+def _data_start(manifest_length: int) -> int:
+    return math.ceil((_HEADER.size + manifest_length) / ALIGN) * ALIGN
+
+
+def _verify(name: str, mapped: Bytes) -> int:
+    if len(mapped) >= _HEADER.size:
+        written, _, size = _HEADER.unpack_from(mapped.data)
+        if written.rstrip(b"\0") == name.encode() and size <= len(mapped):
+            return int(size)
+    raise NotCachedError(name)

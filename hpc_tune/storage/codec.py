@@ -1,0 +1,207 @@
+"""A trainable's state to a JSON tree plus raw buffers, and back, with no pickle."""
+
+import math
+import sys
+from collections import Counter, OrderedDict
+from dataclasses import dataclass, field
+from typing import Any
+from urllib.parse import quote
+
+import numpy as np
+from numpy.typing import NDArray
+
+ALIGN = 64
+Bytes = NDArray[np.uint8]
+_MAPPINGS: dict[str, type] = {"dict": dict, "OrderedDict": OrderedDict, "Counter": Counter}
+_SEQUENCES: dict[str, type] = {"list": list, "tuple": tuple}
+_PLAIN = type(None), bool, int, float, str
+
+
+class StateError(Exception):
+    """The state holds something that cannot be stored."""
+
+
+@dataclass
+class Flat:
+    """`manifest` is {"tree": ..., "buffers": [{"path", "dtype", "shape", "offset", "bytes"}]}."""
+
+    manifest: dict[str, Any] = field(default_factory=lambda: {"tree": None, "buffers": []})
+    sources: list[Any] = field(default_factory=list)
+    nbytes: int = 0
+
+    def add(self, source: Any, path: str, dtype: str, shape: Any, nbytes: int) -> int:
+        self.manifest["buffers"].append(
+            {
+                "path": path,
+                "dtype": dtype,
+                "shape": list(shape),
+                "offset": self.nbytes,
+                "bytes": nbytes,
+            }
+        )
+        self.sources.append(source)
+        self.nbytes += math.ceil(nbytes / ALIGN) * ALIGN
+        return len(self.sources) - 1
+
+
+def flatten(state: Any) -> Flat:
+    flat = Flat()
+    flat.manifest["tree"] = _encode(state, flat, "state", "state")
+    return flat
+
+
+def _encode(value: Any, flat: Flat, path: str, shown: str) -> Any:
+    kind = type(value)
+    if kind in _PLAIN:
+        return value
+    if _MAPPINGS.get(kind.__name__) is kind:
+        return _encode_mapping(value, flat, path, shown)
+    if _SEQUENCES.get(kind.__name__) is kind:
+        items = [_encode(v, flat, f"{path}/{i}", f"{shown}[{i}]") for i, v in enumerate(value)]
+        return {"type": kind.__name__, "items": items}
+    if kind is complex:
+        return {"type": "complex", "items": [value.real, value.imag]}
+    if kind in (bytes, bytearray):
+        raw = np.frombuffer(value, np.uint8)
+        return {"type": kind.__name__, "buffer": flat.add(raw, path, "|u1", raw.shape, raw.size)}
+    numeric = kind is np.ndarray or isinstance(value, np.generic)
+    if numeric and value.dtype.kind not in "OVT":
+        array = np.asarray(value)
+        index = flat.add(array, path, array.dtype.str, array.shape, array.nbytes)
+        return {"type": "ndarray" if kind is np.ndarray else "scalar", "buffer": index}
+    if torch := sys.modules.get("torch"):
+        if kind is torch.Size:
+            return {"type": "Size", "items": list(value)}
+        plain = kind in (torch.Tensor, torch.nn.Parameter) and not value.is_quantized
+        if plain and value.layout in (torch.strided, torch.sparse_coo) and not value.is_meta:
+            return _encode_tensor(value, flat, path)
+    what = f"an array of {value.dtype}" if numeric else f"a {kind.__module__}.{kind.__qualname__}"
+    raise StateError(
+        f"{shown} is {what}, which cannot be saved. A state holds tensors, arrays, numbers, "
+        "strings, bytes, booleans and None, in dicts, lists and tuples; "
+        "for a module or an optimizer, return its state_dict()"
+    )
+
+
+def _encode_mapping(value: Any, flat: Flat, path: str, shown: str) -> dict[str, Any]:
+    items = []
+    names: set[str] = set()
+    for key, item in value.items():
+        if type(key) not in _PLAIN:
+            raise StateError(f"{shown} has the key {key!r}; keys must be strings or numbers")
+        name = quote(str(key), safe=" ", errors="replace")
+        while name in names or name in ("", "."):  # 1 beside "1", and names that HDF5 forbids
+            name += "~"
+        names.add(name)
+        items.append([key, _encode(item, flat, f"{path}/{name}", f"{shown}[{key!r}]")])
+    node = {"type": type(value).__name__, "items": items}
+    if hasattr(value, "_metadata"):  # torch's layer versions, which steer load_state_dict
+        node["metadata"] = _encode(value._metadata, flat, f"{path}/%metadata", f"{shown}._metadata")
+    return node
+
+
+def _encode_tensor(tensor: Any, flat: Flat, path: str) -> dict[str, Any]:
+    node: dict[str, Any] = {"type": type(tensor).__name__}
+    if tensor.requires_grad and tensor.is_leaf:
+        node["requires_grad"] = True
+    if tensor.device.type != "cpu":
+        node["accelerated"] = True
+    tensor = tensor.detach()
+    if tensor.is_sparse:
+        tensor = tensor.coalesce()
+        parts = {"indices": tensor.indices(), "values": tensor.values()}
+        node["sparse"] = [_encode_tensor(t, flat, f"{path}/{name}") for name, t in parts.items()]
+        return node | {"shape": list(tensor.shape)}
+    nbytes = tensor.numel() * tensor.element_size()
+    return node | {"buffer": flat.add(tensor, path, str(tensor.dtype), tensor.shape, nbytes)}
+
+
+class Copier:
+    """Fills a destination with a state's buffers. From a GPU it goes through pinned memory."""
+
+    def __init__(self) -> None:
+        self._pinned: Any = None
+
+    def copy(self, flat: Flat, into: Bytes) -> None:
+        staged = []
+        for buffer, source in zip(flat.manifest["buffers"], flat.sources, strict=True):
+            span = slice(buffer["offset"], buffer["offset"] + buffer["bytes"])
+            if not buffer["bytes"]:
+                continue
+            if isinstance(source, np.ndarray):
+                into[span].view(source.dtype).reshape(source.shape)[...] = source
+            elif source.is_cuda:
+                target = self._staging(flat.nbytes)[span].view(source.dtype).view(source.shape)
+                target.copy_(source, non_blocking=True)
+                staged.append((span, source.device))
+            else:
+                _as_tensor(into[span], buffer).copy_(source)
+        for device in {device for _, device in staged}:
+            sys.modules["torch"].cuda.synchronize(device)
+        for span, _ in staged:
+            into[span] = self._pinned[span].numpy()
+
+    def _staging(self, nbytes: int) -> Any:
+        if self._pinned is None or len(self._pinned) < nbytes:
+            torch = sys.modules["torch"]
+            self._pinned = torch.empty(nbytes, dtype=torch.uint8, pin_memory=True)
+        return self._pinned
+
+
+def _as_tensor(raw: Bytes, buffer: dict[str, Any]) -> Any:
+    import torch
+
+    dtype = getattr(torch, buffer["dtype"].removeprefix("torch."))
+    if not buffer["bytes"]:
+        return torch.empty(buffer["shape"], dtype=dtype)
+    return torch.from_numpy(raw).view(dtype).view(buffer["shape"])
+
+
+def rebuild(manifest: dict[str, Any], data: Bytes, device: str = "cpu") -> Any:
+    """The state again, in memory of its own: optimizers keep the tensors that they are given.
+
+    Tensors that were on an accelerator go to `device`.
+    """
+
+    def decode(node: Any) -> Any:
+        if not isinstance(node, dict):
+            return node
+        kind = node["type"]
+        if kind in _MAPPINGS:
+            mapping = _MAPPINGS[kind]({key: decode(item) for key, item in node["items"]})
+            if "metadata" in node:
+                mapping._metadata = decode(node["metadata"])
+            return mapping
+        if kind in _SEQUENCES:
+            return _SEQUENCES[kind](decode(item) for item in node["items"])
+        if kind == "complex":
+            return complex(*node["items"])
+        if kind in ("Tensor", "Parameter", "Size"):
+            return decode_torch(node)
+        buffer, raw = view(node)
+        if kind in ("bytes", "bytearray"):
+            return raw.tobytes() if kind == "bytes" else bytearray(raw.data)
+        array = np.ndarray(buffer["shape"], buffer["dtype"], raw.copy())
+        return array if kind == "ndarray" else array[()]
+
+    def decode_torch(node: dict[str, Any]) -> Any:
+        import torch
+
+        if node["type"] == "Size":
+            return torch.Size(node["items"])
+        if "sparse" in node:
+            indices, values = map(decode, node["sparse"])
+            tensor = torch.sparse_coo_tensor(indices, values, node["shape"], check_invariants=True)
+        else:
+            buffer, raw = view(node)
+            target = device if node.get("accelerated") else "cpu"
+            tensor = _as_tensor(raw, buffer).to(target, copy=True)
+        if node["type"] == "Parameter":
+            return torch.nn.Parameter(tensor, node.get("requires_grad", False))
+        return tensor.requires_grad_(node.get("requires_grad", False))
+
+    def view(node: dict[str, Any]) -> tuple[dict[str, Any], Bytes]:
+        buffer = manifest["buffers"][node["buffer"]]
+        return buffer, data[buffer["offset"] : buffer["offset"] + buffer["bytes"]]
+
+    return decode(manifest["tree"])

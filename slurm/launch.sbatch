@@ -1,0 +1,1 @@
+../hpc_tune/templates/launch.sbatch
