@@ -1,0 +1,1 @@
+"""Measurements of hpc_tune, described in docs/benchmarks.md."""

@@ -1,0 +1,1 @@
+"""The trainables that hpc_tune and Ray Tune both run."""
