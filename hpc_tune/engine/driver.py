@@ -2,7 +2,6 @@
 
 import logging
 import math
-from collections import Counter
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -12,12 +11,12 @@ from hpc_tune.core.custody import Custody
 from hpc_tune.core.model import Checkpoint, Rules, Slice, Trial, Worker
 from hpc_tune.core.state import Scheduler, State
 from hpc_tune.engine.population import Population
+from hpc_tune.engine.roster import Roster
 from hpc_tune.engine.snapshots import Persister
 from hpc_tune.search.base import Search
 
 log = logging.getLogger(__name__)
 
-STRIKES = 3  # trials that fail on a host, and then succeed elsewhere, before it is set aside
 LAST_TRIES = 4  # at the final snapshot, once the run has been told to stop
 
 
@@ -43,14 +42,12 @@ class Driver:
         self.persister = Persister(self.population, backend)
         self.training = False  # whether `min_workers` have joined
         self.trained_seconds = 0.0  # over all resumes
+        self._roster = Roster(self.population, self.persister, backend, self._note)
         self._backend = backend
         self._listener = listener
         self._min_workers = min_workers
         self._clock = backend.now()
         self._wake = math.inf
-        self._leaving: dict[str, bool] = {}  # node: whether for good
-        self._strikes: Counter[str] = Counter()
-        self._set_aside: set[str] = set()
         self._origins: dict[int, tuple[str, str]] = {}  # trial: (its checkpoint, who made it)
         self._ending: Outcome | None = None
         self._patience = math.inf
@@ -62,6 +59,7 @@ class Driver:
         self, document: dict[str, Any], records: Iterable[ev.Record], archived: Collection[str]
     ) -> None:
         self.trained_seconds = document["trained_seconds"]
+        self._roster.resumed = True
         self.persister.restore(document, records, archived)
 
     def run(self) -> Outcome:
@@ -103,7 +101,7 @@ class Driver:
             state.changed.clear()
             for decision in decisions:
                 self._carry_out(decision, now)
-        self._see_off()
+        self._roster.see_off()
         if self._ending and not self._last_snapshot_begun:
             self._wind_down(self._ending, now)
         elif now >= self.persister.due and not self.persister.busy:
@@ -136,7 +134,7 @@ class Driver:
             return
         self._patience = math.inf
         for worker in list(self.state.running):
-            self._abandon(worker)
+            self._roster.abandon(worker)
         self.persister.hurry()
         if self.persister.busy or now < self.persister.due:
             return
@@ -156,14 +154,15 @@ class Driver:
         state = self.state
         match decision:
             case ev.Run(trial, worker, steps, seconds):
-                self._start(state.ready[trial], state.idle[worker], steps, seconds, now)
+                self.population.take(state.ready[trial])
+                self._start(state.trials[trial], state.idle[worker], steps, seconds, now)
             case ev.Trim(worker):
                 self._backend.trim(state.running[worker])
             case ev.Prefetch(trial, worker):
                 if checkpoint := state.trials[trial].checkpoint:
                     state.custody.fetch(checkpoint, state.workers[worker].node)
             case ev.Release(node):
-                self._dismiss(node, for_good=True)
+                self._roster.dismiss(node, for_good=True, unneeded=True)
             case ev.Wake(at):
                 self._wake = at
 
@@ -171,7 +170,6 @@ class Driver:
         self, trial: Trial, worker: Worker, steps: int, seconds: float | None, now: float
     ) -> None:
         state = self.state
-        self.population.take(trial)
         source = trial.checkpoint
         state.counts["slices"] += 1
         order = Slice(
@@ -210,14 +208,13 @@ class Driver:
             case ev.SliceFailed():
                 self._slice_failed(event, now)
             case ev.WorkerJoined(worker):
-                return self._join(worker, now)
+                return self._roster.join(worker, now)
             case ev.WorkerLost(worker):
-                self._abandon(worker)
-                self._remove([worker])
+                self._roster.lose_worker(worker)
             case ev.NodeLeaving(node):
-                self._dismiss(node, for_good=False)
+                self._roster.dismiss(node, for_good=False)
             case ev.NodeLost(node):
-                self._forget(node)
+                self._roster.forget(node)
             case ev.Copied(checkpoint, node, ok):
                 state.custody.copied(checkpoint, node, ok)
             case ev.CopyLost(checkpoint, node):
@@ -267,7 +264,7 @@ class Driver:
         if order.source and order.moved and order.holders:
             state.custody.found(order.source.id, worker.node)
         self._origins[trial.id] = checkpoint.id, worker.id
-        self._strikes.pop(worker.host, None)
+        self._roster.acquit(worker.host)
         suspects = trial.avoid - {worker.host} if state.rules.is_boundary(end) else set()
         self.population.advance(trial, checkpoint, event.finished)
         if event.saved and event.step_seconds[-1] >= order.long_step:
@@ -275,21 +272,20 @@ class Driver:
             if len(state.hosts) < 2:
                 self.persister.hurry()
         state.custody.hold(("made", order.id), None)
-        self._vacate(order)
+        self._roster.vacate(order)
         for host in sorted(suspects):
-            self._strike(host)
+            self._roster.strike(host)
         if not event.saved:
             stays = trial.id in state.ready and trial.checkpoint is checkpoint
             if stays and worker.id in state.idle and not self._ending:
+                self.population.take(trial, in_place=True)
                 self._start(trial, worker, state.room(trial), None, now)
-            else:
-                self.population.fall_back(trial)
 
     def _slice_failed(self, event: ev.SliceFailed, now: float) -> None:
         order = event.slice
         trial = self.state.trials[order.trial]
-        self._vacate(order)
-        if not event.blame or order.worker.node in self._leaving:
+        self._roster.vacate(order)
+        if not event.blame or order.worker.node in self._roster.leaving:
             self.population.give_back(trial)
             return
         known = any(t.error == event.error for t in self.state.live.values())
@@ -306,14 +302,6 @@ class Driver:
         )
         self.population.fail(trial, order.worker.host, event.error)
 
-    def _strike(self, host: str) -> None:
-        self._strikes[host] += 1
-        if self._strikes[host] >= STRIKES and host not in self._set_aside:
-            log.warning("%s is set aside: trials that fail there succeed elsewhere", host)
-            self._set_aside.add(host)
-            for node in {w.node for w in self.state.workers.values() if w.host == host}:
-                self._dismiss(node, for_good=True)
-
     def _persisted(self, error: str | None) -> None:
         self.persister.end(error)
         if not self._last_snapshot_begun:
@@ -325,82 +313,6 @@ class Driver:
             self._outcome = Outcome("suspended", reason)
         else:
             self._last_snapshot_begun = False
-
-    def _join(self, worker: Worker, now: float) -> bool:
-        state = self.state
-        if worker.node in self._leaving:
-            return False
-        if worker.host in self._set_aside:
-            self._leaving[worker.node] = True
-            return False
-        state.workers[worker.id] = state.idle[worker.id] = worker
-        state.hosts[worker.host] += 1
-        state.custody.add_node(worker.node, worker.host)
-        self._note(
-            {
-                "kind": "joined",
-                "worker": worker.id,
-                "host": worker.host,
-                "group": worker.group,
-                "device": worker.device,
-                "prior": worker.prior,
-                "time": now,
-            }
-        )
-        return True
-
-    def _remove(self, workers: Iterable[str]) -> None:
-        state = self.state
-        for name in workers:
-            state.idle.pop(name, None)
-            if worker := state.workers.pop(name, None):
-                state.hosts[worker.host] -= 1
-                if not state.hosts[worker.host]:
-                    del state.hosts[worker.host]
-                self._note({"kind": "left", "worker": name, "time": self._backend.now()})
-
-    def _vacate(self, order: Slice) -> None:
-        del self.state.running[order.worker.id]
-        self.state.custody.hold(("slice", order.id), None)
-        if order.worker.id in self.state.workers:
-            self.state.idle[order.worker.id] = order.worker
-
-    def _abandon(self, worker: str) -> None:
-        if order := self.state.running.get(worker):
-            self._vacate(order)
-            self.population.give_back(self.state.trials[order.trial])
-
-    def _orders_on(self, node: str) -> list[Slice]:
-        return [order for order in self.state.running.values() if order.worker.node == node]
-
-    def _dismiss(self, node: str, for_good: bool) -> None:
-        self._leaving.setdefault(node, for_good)
-        self.state.custody.close_node(node)
-        self._remove([w.id for w in self.state.workers.values() if w.node == node])
-        for order in self._orders_on(node):
-            self._backend.trim(order)
-
-    def _see_off(self) -> None:
-        """Release each leaving node once it runs nothing and holds nothing that others lack."""
-        custody = self.state.custody
-        for node, for_good in list(self._leaving.items()):
-            if custody.has_targets():
-                clear = custody.evacuate(node)
-            else:
-                clear = self.persister.has_all_from(node)
-                if not clear and not self.persister.busy:
-                    self.persister.hurry()
-            if clear and not self._orders_on(node):
-                self._forget(node)
-                self._backend.release(node, for_good)
-
-    def _forget(self, node: str) -> None:
-        self._leaving.pop(node, None)
-        self.state.custody.remove_node(node)
-        self._remove([w.id for w in self.state.workers.values() if w.node == node])
-        for order in self._orders_on(node):
-            self._abandon(order.worker.id)
-        self.population.mend()
 
     def _note(self, record: ev.Record) -> None:
         self.state.journal.append(record)

@@ -60,8 +60,11 @@ class Population:
             self._place(trial)
         self._settle()
 
-    def take(self, trial: Trial) -> None:
-        """The trial is about to run, so this is the last chance to judge it."""
+    def take(self, trial: Trial, in_place: bool = False) -> None:
+        """The trial is about to run, so this is the last chance to judge it.
+
+        A state that was not saved serves only `in_place`: at once, on the worker that has it.
+        """
         del self.state.ready[trial.id]
         self._running.add(trial.id)
         if self._awaits_judgement(trial):
@@ -69,6 +72,8 @@ class Population:
             if isinstance(verdict, Clone):
                 self._clone(trial, verdict)
             trial.judged = trial.reached
+        if not in_place:
+            self._mend(trial)
 
     def give_back(self, trial: Trial) -> None:
         """Its slice came to nothing."""
@@ -130,12 +135,6 @@ class Population:
                 self.enrol(trial)
             self._parked.get(trial.reached, {}).pop(trial.id, None)
             self._mend(trial)
-            self._place(trial)
-
-    def fall_back(self, trial: Trial) -> None:
-        """The state that a trial kept in its worker alone is being given up."""
-        if trial.status == "live" and not trial.broken and self._mend(trial):
-            self._parked.get(trial.reached, {}).pop(trial.id, None)
             self._place(trial)
 
     def halt_all(self) -> None:

@@ -23,6 +23,7 @@ class Persister:
         self._writing: list[Checkpoint] | None = None
         self._began = 0.0
         self.due = backend.now()
+        self.sources: dict[str, tuple[str, ...]] = {}  # of the snapshot being written
         self.failures = 0  # in a row
         self.error: str | None = None
         self.flush_seconds = 0.0
@@ -72,17 +73,18 @@ class Persister:
             "counts": dict(state.counts),
             **extra,
         }
-        sources = {
+        self.sources = {
             c.id: () if custody.is_archived(c) else custody.holders(c) for c in self._writing
         }
         records, state.journal = state.journal, []
         self._began = self._backend.now()
         self.due = self._began + state.rules.persist_every
-        self._backend.persist(Snapshot(document, sources, records))
+        self._backend.persist(Snapshot(document, self.sources, records))
 
     def end(self, error: str | None) -> None:
         custody, now = self._state.custody, self._backend.now()
         written, self._writing = self._writing or [], None
+        self.sources = {}
         if error is None:
             if self.failures:
                 log.warning("the archive is being written again")

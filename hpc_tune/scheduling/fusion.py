@@ -27,6 +27,7 @@ class Fusion:
         self._news = True
         self._wake = math.inf
         self._started: list[str] = []
+        self._pinned: set[int] = set()  # trials whose state is in their worker alone
         self._used: dict[str, float] = {}  # when each worker last ended a slice
 
     def observe(self, state: State, event: ev.Event, now: float) -> None:
@@ -36,6 +37,9 @@ class Fusion:
             self._outlook, self._news = None, True
         elif isinstance(event, ev.SliceDone | ev.SliceFailed):
             self._used[event.slice.worker.id] = now
+            self._pinned.discard(event.slice.trial)
+            if isinstance(event, ev.SliceDone) and not event.saved:
+                self._pinned.add(event.slice.trial)
             self._age += 1
             self._news = True
         elif surprises != self._estimates.surprises:
@@ -93,7 +97,7 @@ class Fusion:
         self, state: State, outlook: Outlook, renewed: bool, now: float, news: bool
     ) -> list[ev.Decision]:
         small = len(outlook.usable) <= MOST_WORKERS and len(state.live) <= MOST_TRIALS
-        if outlook.closing and small and not any(t.avoid for t in state.live.values()):
+        if outlook.closing and small and self._all_can_move(state):
             self._leveller = None
             return self._planner.decide(state, outlook, now, news)
         if self._leveller is None:
@@ -101,6 +105,9 @@ class Fusion:
         elif renewed:
             self._leveller.adopt(outlook)
         return self._leveller.decide(now)
+
+    def _all_can_move(self, state: State) -> bool:
+        return not any(t.avoid or t.id in self._pinned for t in state.live.values())
 
     def _open(self, state: State) -> list[ev.Decision]:
         """With only the probes to go by: slices that they say will end together, and soon."""
@@ -154,7 +161,10 @@ class Fusion:
         room = seats(state) - len(state.running)
         kept: list[ev.Decision] = []
         for decision in decisions:
-            if isinstance(decision, ev.Run):
+            if isinstance(decision, ev.Trim):
+                if state.running[decision.worker].trial in self._pinned:
+                    continue
+            elif isinstance(decision, ev.Run):
                 room -= 1
                 if room < 0:
                     self._leveller = None

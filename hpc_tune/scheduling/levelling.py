@@ -16,7 +16,7 @@ from hpc_tune.core.state import State
 from hpc_tune.scheduling.estimates import Estimates
 from hpc_tune.scheduling.outlook import TIE, Outlook
 
-P = dict(lag=0.4, keep=0.5, lam=6, lamc=2, floor=0.3, theta=1.0, tol=0.3, sample=40)
+P = dict(lag=0.4, keep=0.5, lam=4, lamc=2, floor=0.2, theta=0.7, tol=0.3, sample=40)
 _BATCH = 25  # a slice lasts at least this many times its overhead, where the generation allows
 
 

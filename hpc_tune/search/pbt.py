@@ -11,6 +11,8 @@ from hpc_tune.core.model import Checkpoint, Rules, Trial, derive_seed
 from hpc_tune.core.space import Choice, Config, Domain, Range, Space, lookup, nest
 from hpc_tune.search.base import Clone, Fate, Search, Verdict
 
+_SAMPLE = 6  # this many scores place a trial well enough in a population of any size
+
 
 @dataclass
 class _Scores:
@@ -65,7 +67,8 @@ class PBT(Search):
         if not complete and not self._enough(scores, live):
             return Fate.WAIT if ruined or escaped else Fate.CONTINUE
         place = scores.place(trial.id)
-        if not (ruined or place >= count - self._share(count) or (escaped and place >= count / 2)):
+        condemned = self._is_low(place, count, count if complete else live)
+        if not (ruined or condemned or (escaped and place >= count / 2)):
             return Fate.CONTINUE
         better = bisect_right(scores.order, (-merit, -1))
         top = min(max(1, self._share(count)), better)
@@ -125,8 +128,16 @@ class PBT(Search):
         """The size of the top quantile, and of the bottom one. The two never overlap."""
         return min(math.ceil(count * self._quantile - 1e-9), count // 2)
 
+    def _is_low(self, place: int, count: int, population: int) -> bool:
+        """Is that place among `count` scores in the bottom quantile of the whole population?
+
+        The share is the population's, so that early arrivals are replaced as often as late ones.
+        """
+        population = max(population, count)
+        return (place + 0.5) * population > count * (population - self._share(population))
+
     def _enough(self, scores: _Scores, live: int) -> bool:
-        return len(scores.order) >= max(2, math.ceil(live / 2))
+        return len(scores.order) >= max(2, min(math.ceil(live / 3), _SAMPLE))
 
     def _escaped(self, trial: Trial, live: int) -> bool:
         """Did it pass an earlier generation's end before the scores that condemn it had come?"""
@@ -137,7 +148,7 @@ class PBT(Search):
             if self._enough(scores, live):
                 count = len(scores.order)
                 beaten = -scores.order[0][0] > scores.merit[trial.id]
-                return beaten and scores.place(trial.id) >= count - self._share(count)
+                return beaten and self._is_low(scores.place(trial.id), count, count)
         return False
 
     def _mutate(self, domain: Domain, value: Any, rng: Random) -> Any:

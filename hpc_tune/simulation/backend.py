@@ -138,7 +138,10 @@ class SimulatedBackend:
         build = load = 0.0
         instance = self._instances.get(name)
         if order.source is None:
-            state, build = self._workload.initial(order.trial, order.segment.config), costs.build
+            state, build = (
+                self._workload.initial(order.segment.trial, order.segment.config),
+                costs.build,
+            )
         elif instance and instance[0] == order.source.id:
             state = instance[1]
         else:

@@ -1,0 +1,138 @@
+"""Who is here: workers that join, nodes that leave, and hosts that are set aside."""
+
+import logging
+from collections import Counter
+from collections.abc import Callable, Iterable
+
+from hpc_tune.core.events import Backend, Record
+from hpc_tune.core.model import Slice, Worker
+from hpc_tune.engine.population import Population
+from hpc_tune.engine.snapshots import Persister
+
+log = logging.getLogger(__name__)
+
+STRIKES = 3  # trials that fail on a host, and then succeed elsewhere, before it is set aside
+
+
+class Roster:
+    def __init__(
+        self,
+        population: Population,
+        persister: Persister,
+        backend: Backend,
+        note: Callable[[Record], None],
+    ) -> None:
+        self.leaving: dict[str, bool] = {}  # node: whether for good
+        self.resumed = False  # until a worker joins, the journal still shows the last head's
+        self._state = population.state
+        self._population = population
+        self._persister = persister
+        self._backend = backend
+        self._note = note
+        self._strikes: Counter[str] = Counter()
+        self._set_aside: set[str] = set()
+
+    def join(self, worker: Worker, now: float) -> bool:
+        state = self._state
+        if worker.node in self.leaving or worker.id in state.workers:
+            return False
+        if worker.host in self._set_aside:
+            self.leaving[worker.node] = True
+            return False
+        state.workers[worker.id] = state.idle[worker.id] = worker
+        state.hosts[worker.host] += 1
+        state.custody.add_node(worker.node, worker.host)
+        self._note(
+            {
+                "kind": "joined",
+                "worker": worker.id,
+                "host": worker.host,
+                "group": worker.group,
+                "device": worker.device,
+                "prior": worker.prior,
+                "time": now,
+                **({"resumed": True} if self.resumed else {}),
+            }
+        )
+        self.resumed = False
+        return True
+
+    def lose_worker(self, worker: str) -> None:
+        self.abandon(worker)
+        self._remove([worker])
+
+    def vacate(self, order: Slice) -> None:
+        state = self._state
+        del state.running[order.worker.id]
+        state.custody.hold(("slice", order.id), None)
+        if order.worker.id in state.workers:
+            state.idle[order.worker.id] = order.worker
+
+    def abandon(self, worker: str) -> None:
+        if order := self._state.running.get(worker):
+            self.vacate(order)
+            self._population.give_back(self._state.trials[order.trial])
+
+    def acquit(self, host: str) -> None:
+        self._strikes.pop(host, None)
+
+    def strike(self, host: str) -> None:
+        self._strikes[host] += 1
+        others = self._state.hosts.keys() - {host}
+        if self._strikes[host] >= STRIKES and host not in self._set_aside and others:
+            log.warning("%s is set aside: trials that fail there succeed elsewhere", host)
+            self._set_aside.add(host)
+            for node in sorted({w.node for w in self._state.workers.values() if w.host == host}):
+                self.dismiss(node, for_good=True)
+
+    def dismiss(self, node: str, for_good: bool, unneeded: bool = False) -> None:
+        self.leaving.setdefault(node, for_good)
+        self._state.custody.close_node(node)
+        self._remove(self._workers_on(node), unneeded)
+        for order in self._orders_on(node):
+            self._backend.trim(order)
+
+    def see_off(self) -> None:
+        """Release each leaving node once it runs nothing and holds nothing that others lack."""
+        custody, persister = self._state.custody, self._persister
+        for node, for_good in list(self.leaving.items()):
+            if custody.has_targets():
+                clear = custody.evacuate(node)
+            else:
+                clear = persister.has_all_from(node)
+                if not clear and not persister.busy:
+                    persister.hurry()
+            if clear and not self._orders_on(node) and not self._is_read(node):
+                self.forget(node)
+                self._backend.release(node, for_good)
+
+    def forget(self, node: str) -> None:
+        self.leaving.pop(node, None)
+        self._state.custody.remove_node(node)
+        self._remove(self._workers_on(node))
+        for order in self._orders_on(node):
+            self.abandon(order.worker.id)
+        self._population.mend()
+
+    def _is_read(self, node: str) -> bool:
+        """Has a snapshot, or a slice elsewhere, been told to fetch from that node alone?"""
+        orders = self._state.running.values()
+        sources = [*self._persister.sources.values(), *(o.holders for o in orders if o.moved)]
+        return any(node in nodes and self.leaving.keys() >= set(nodes) for nodes in sources)
+
+    def _workers_on(self, node: str) -> list[str]:
+        return [w.id for w in self._state.workers.values() if w.node == node]
+
+    def _orders_on(self, node: str) -> list[Slice]:
+        return [order for order in self._state.running.values() if order.worker.node == node]
+
+    def _remove(self, workers: Iterable[str], unneeded: bool = False) -> None:
+        state = self._state
+        for name in workers:
+            state.idle.pop(name, None)
+            if worker := state.workers.pop(name, None):
+                state.hosts[worker.host] -= 1
+                if not state.hosts[worker.host]:
+                    del state.hosts[worker.host]
+                record = {"kind": "left", "worker": name, "time": self._backend.now()}
+                self._note(record | {"released": True} if unneeded else record)

@@ -1,0 +1,155 @@
+"""What a described cluster would give an experiment."""
+
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from hpc_tune.config import Experiment, values
+from hpc_tune.core.errors import InputError
+from hpc_tune.core.events import Record
+from hpc_tune.core.model import Rules
+from hpc_tune.scheduling import SCHEDULERS, make_scheduler
+from hpc_tune.search.base import Search
+from hpc_tune.search.pbt import PBT
+from hpc_tune.simulation.cluster import Cluster, Node, Overheads
+from hpc_tune.simulation.runs import Simulation
+
+# The most that is simulated. A larger run is shrunk to this, and its figures scaled up again.
+_INTERVAL = 50
+_GENERATIONS = 12
+_WORKERS = 128
+_TRIALS = 384
+_TRIAL_GENERATIONS = 2000
+_FORM = "write GROUP=SECONDSxCOUNT, such as a100=0.25x4 for four workers at 0.25 s a step"
+
+
+@dataclass(frozen=True)
+class Group:
+    name: str
+    step_seconds: float
+    count: int
+
+
+@dataclass(frozen=True)
+class Prediction:
+    scheduler: str
+    staleness: int | None
+    seconds: float
+    efficiency: float
+    widest_gap: float  # in generations
+    moves: int
+    clones: int
+    shares: dict[str, float]  # of the steps, by group
+
+
+@dataclass(frozen=True)
+class Forecast:
+    steps: int  # of all trials
+    limit: float  # steps a second
+    scaled: bool  # the figures come from a smaller run
+    predictions: list[Prediction]  # the fusion scheduler's first
+
+
+def parse_groups(texts: Sequence[str]) -> list[Group]:
+    groups: dict[str, Group] = {}
+    for text in (part for text in texts for part in re.split(r"[,\s]+(?=[^=,\s]+=)", text)):
+        name, equals, rest = (part.strip() for part in text.partition("="))
+        time, times, count = rest.lower().replace("*", "x").replace("\u00d7", "x").partition("x")
+        try:
+            if not name or not equals:
+                raise ValueError("it has no group name")
+            if name in groups:
+                raise ValueError(f'there is already a group "{name}"')
+            seconds = values.duration(time)
+            if not 1e-6 <= seconds <= 1e7:
+                raise ValueError("a step must take between a microsecond and 100 days")
+            workers = values.integer(count.strip()) if times else 1
+            if not 1 <= workers <= 1_000_000:
+                raise ValueError("the count must be from 1 to a million")
+        except ValueError as error:
+            raise InputError(f"--step-seconds {text}: {error}; {_FORM}") from None
+        groups[name] = Group(name, seconds, workers)
+    if not groups:
+        raise InputError(f"--step-seconds is missing; {_FORM}")
+    return list(groups.values())
+
+
+def forecast(
+    experiment: Experiment, groups: Sequence[Group], noise: float, move_seconds: float
+) -> Forecast:
+    rules = experiment.rules
+    seats = min(rules.trials, rules.concurrent or rules.trials)
+    used, limit = [], 0.0
+    for group in sorted(groups, key=lambda g: g.step_seconds):
+        if count := min(group.count, seats):
+            used.append(replace(group, count=count))
+        seats -= count
+        limit += count / group.step_seconds
+    small, counts, stride = _shrink(rules, [group.count for group in used])
+    nodes = [
+        Node(f"{group.name} {index}", 1 / (group.step_seconds * stride), group=group.name)
+        for group, count in zip(used, counts, strict=True)
+        for index in range(count)
+    ]
+    overheads = Overheads(load=0.4 * move_seconds, fetch=0.6 * move_seconds)
+    cluster = Cluster(nodes, overheads, noise / math.sqrt(stride), progress_every=math.inf)
+    steps = rules.trials * rules.steps
+    trial_generations = rules.trials * math.ceil(rules.steps / rules.interval)
+    factor = trial_generations / (small.trials * math.ceil(small.steps / small.interval))
+
+    def predict(name: str, staleness: int | None) -> Prediction:
+        bounded = replace(small, staleness=staleness)
+        search = Search({}, bounded, experiment.seed)
+        if rules.population:
+            search = PBT({}, bounded, experiment.seed, experiment.search.quantile_fraction)
+        shares = dict.fromkeys((group.name for group in groups), 0.0)
+        group_of = {node.name: node.group for node in nodes}
+
+        def tally(record: Record) -> None:
+            if record["kind"] == "slice":
+                share = len(record["values"]) / (small.trials * small.steps)
+                shares[group_of[record["worker"]]] += share
+
+        run = Simulation(
+            search, cluster, make_scheduler(name), seed=experiment.seed, listener=tally
+        ).run()
+        return Prediction(
+            name,
+            staleness,
+            steps / (limit * run.efficiency),
+            run.efficiency,
+            run.widest_gap,
+            round(run.moves * factor),
+            round(run.clones * factor),
+            shares,
+        )
+
+    cases = [(name, rules.staleness) for name in SCHEDULERS]
+    if rules.population:
+        cases += [("first-come", bound) for bound in (0, None) if bound != rules.staleness]
+    scaled = (small.trials, small.steps) != (rules.trials, rules.steps)
+    return Forecast(steps, limit, scaled, [predict(*case) for case in cases])
+
+
+def _shrink(rules: Rules, counts: list[int]) -> tuple[Rules, list[int], int]:
+    """Smaller rules, fewer workers of each group, and how many steps one step stands for."""
+    interval = min(rules.interval, rules.steps)
+    stride = math.ceil(interval / _INTERVAL)
+    interval, steps = math.ceil(interval / stride), math.ceil(rules.steps / stride)
+    share = min(1.0, _WORKERS / sum(counts))
+    fewer = [max(1, round(count * share)) for count in counts]
+    share = sum(fewer) / sum(counts)
+    trials = max(sum(fewer), min(round(rules.trials * share), _TRIALS))
+    generations = max(4, min(_GENERATIONS, _TRIAL_GENERATIONS // trials))
+    small = replace(
+        rules,
+        trials=trials,
+        steps=min(steps, generations * interval),
+        interval=interval,
+        concurrent=rules.concurrent and max(sum(fewer), round(rules.concurrent * share)),
+        persist_every=1e18,
+        stop_value=None,
+        stop_seconds=None,
+    )
+    return small, fewer, stride
