@@ -21,7 +21,6 @@ import psutil
 
 from hpc_tune.cluster import ray_private
 from hpc_tune.cluster.allocation import Share
-from hpc_tune.cluster.network import LOOPBACK
 from hpc_tune.cluster.scratch import SHM, Scratch, short_temp
 from hpc_tune.core.errors import RunError
 
@@ -158,7 +157,7 @@ def _start(spec: NodeSpec, head: str | None, token: Path) -> Any:
     own_token = scratch / "token"  # a worker may restart while the shared file system is away
     own_token.touch(mode=0o600)
     own_token.write_bytes(token.read_bytes())
-    os.environ.update(ray_private.environment(own_token, loopback=spec.ip == LOOPBACK))
+    os.environ.update(ray_private.environment(own_token))
     os.environ.update(dict.fromkeys(THREAD_VARIABLES, "1"))  # until a worker takes its share
     os.environ[NODE_VARIABLE] = json.dumps(asdict(spec))
     roomy = SHM.is_dir() and shutil.disk_usage(SHM).free > 2 * ray_private.OBJECT_STORE_BYTES

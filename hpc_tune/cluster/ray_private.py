@@ -10,13 +10,16 @@ from hpc_tune.core.errors import RunError
 OBJECT_STORE_BYTES = 128 * 2**20  # it only carries checkpoints between nodes, a piece at a time
 
 
-def environment(token: Path, loopback: bool) -> dict[str, str]:
+def environment(token: Path) -> dict[str, str]:
     """For every Ray process, and before Ray is imported."""
     return {
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN_PATH": str(token),
         "RAY_USAGE_STATS_ENABLED": "0",
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0" if loopback else "1",
+        # Each node is told its address. With this on, parts of Ray would still look it up, by
+        # connecting to a public DNS server.
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        "RAY_ENABLE_AUTO_CONNECT": "0",
         # Workers choose their own GPUs.
         "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",
         "RAY_EXPERIMENTAL_NOSET_HIP_VISIBLE_DEVICES": "1",
@@ -72,7 +75,7 @@ def start_node(ip: str, head: str | None, processes: int, temp: Path, plasma: Pa
         max_worker_port=0,
         dashboard_agent_listen_port=0,
         include_dashboard=False,
-        include_log_monitor=False,
+        include_log_monitor=False,  # type: ignore[arg-type]
         no_monitor=True,
     )
     return quiet_node_class()(parameters, head=head is None, shutdown_at_exit=False)

@@ -41,7 +41,7 @@ class Fleet:
         self.run, self.session, self.profile = run, session, profile
         self.jobs: list[dict[str, Any]] = []
         self.present: frozenset[str] = frozenset()  # slots with a worker in the run
-        self.last_refusal = ""
+        self.trouble = ""  # the latest reason that a job brought no worker
         self._care = {slot.name: _Care(slot) for slot in self._slots()}
         self._nudged = threading.Event()
         self._closed = False
@@ -116,6 +116,7 @@ class Fleet:
     def _refill(self, care: _Care) -> None:
         now = time.monotonic()
         if care.due is None:
+            self._pass_on_trouble(care.slot)
             care.due = now + min(FIRST_BACKOFF * 2**care.failures, LONGEST_BACKOFF)
         if care.failures > self.profile.max_restarts:
             care.given_up = True
@@ -126,9 +127,19 @@ class Fleet:
             try:
                 self._submit(care.slot)
             except (slurm.SlurmError, OSError) as error:
-                if str(error) != self.last_refusal:
-                    log.warning("Slurm refused a worker job: %s", error)
-                self.last_refusal = str(error)
+                self._complain(f"Slurm refused a worker job: {error}")
+
+    def _pass_on_trouble(self, slot: jobs.Slot) -> None:
+        """A job that gave up has left word of why."""
+        note = self.run.job_logs / f"{slot.name}.trouble"
+        with contextlib.suppress(OSError):
+            self._complain(f"a worker job gave up: {note.read_text(encoding='utf-8')}")
+            note.unlink()
+
+    def _complain(self, trouble: str) -> None:
+        if trouble != self.trouble:
+            log.warning("%s", trouble)
+        self.trouble = trouble
 
     def _submit(self, slot: jobs.Slot) -> None:
         job = jobs.submit(self.run, self.session, self.profile, slot)

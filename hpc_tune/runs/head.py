@@ -25,6 +25,7 @@ from hpc_tune.runs.fleet import Fleet, Steps
 from hpc_tune.runs.node import describe_node
 from hpc_tune.runs.progress import Progress, blank_status
 from hpc_tune.runs.session import Session
+from hpc_tune.runs.status import at_rest
 from hpc_tune.scheduling import make_scheduler
 from hpc_tune.search import make_search
 from hpc_tune.storage.claim import Claim
@@ -160,7 +161,7 @@ class Head:
             self._staffed = now
         elif now - self._staffed > 10 and reason is None:
             lack = "no worker is left" if wanted == 1 else f"fewer than {wanted} workers joined"
-            why = self._fleet.last_refusal or f"see {self._run.logs}"
+            why = self._fleet.trouble or f"see {self._run.logs}"
             reason = f"{lack}, and no job will bring another: {why}"
         if reason and not self._suspending:
             self._suspending = True
@@ -193,7 +194,7 @@ class Head:
         self._token.write_text(secrets.token_hex(32))
         for name in [name for name in os.environ if name.startswith("RAY_")]:
             del os.environ[name]
-        os.environ.update(ray_private.environment(self._token, ip == network.LOOPBACK))
+        os.environ.update(ray_private.environment(self._token))
         return RayNode(
             spec, None, self._token, self._run.logs / "ray" / f"head-{self._claim.epoch}"
         )
@@ -242,11 +243,8 @@ class Head:
             self._node.stop()
         with contextlib.suppress(OSError):
             self._token.unlink()
-        status = self._bulletin.status | {"state": outcome.state, "reason": outcome.reason}
-        for trial in status["trials"]:
-            trial["state"] = "waiting" if trial["state"] == "running" else trial["state"]
-        workers = [worker | {"present": False, "trial": None} for worker in status["workers"]]
-        self._bulletin.status = status | {"workers": workers, "jobs": [], "requeued": again}
+        ending = {"state": outcome.state, "reason": outcome.reason, "jobs": [], "requeued": again}
+        self._bulletin.status = at_rest(self._bulletin.status) | ending
         self._claim.facts["ended"] = "for now" if again else "for good"
         self._bulletin.finish(patience=min(60, max(1, self._notice.deadline - time.monotonic())))
         self._fleet.close(cancel=not again and not superseded)

@@ -39,7 +39,7 @@ def read_status(run: RunFolder) -> Status:
     if head := next((job for job in jobs if job["slot"] == "head"), None):
         state, reason = "pending", f"the head's job {head['id']} is {head['state'].lower()}"
         if head["state"] == "PENDING":
-            reason += f" ({head['reason']})"
+            reason += "" if head["reason"] == "None" else f" ({head['reason']})"
         elif started:
             reason = f"the head has ended, and its job {head['id']} is not yet back in the queue"
     elif started:
@@ -51,15 +51,14 @@ def read_status(run: RunFolder) -> Status:
         reason = (
             f"its head never started; see {run.job_logs}, which every node must be able to reach"
         )
+    return at_rest(status) | {"state": state, "reason": reason, "jobs": jobs}
+
+
+def at_rest(status: Status) -> Status:
+    """With no head, nothing runs and no worker is present."""
     workers = [worker | {"present": False, "trial": None} for worker in status["workers"]]
     trials = [t | {"state": "waiting"} if t["state"] == "running" else t for t in status["trials"]]
-    return status | {
-        "state": state,
-        "reason": reason,
-        "jobs": jobs,
-        "workers": workers,
-        "trials": trials,
-    }
+    return status | {"workers": workers, "trials": trials}
 
 
 def follow(run: RunFolder) -> Iterator[Status]:

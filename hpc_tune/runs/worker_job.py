@@ -127,6 +127,7 @@ class _WorkerJob:
 
 def run_worker_job(path: str, session_id: str, slot: str, group: int | None = None) -> None:
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
+    logging.getLogger("submitit").setLevel(logging.ERROR)
     run = RunFolder(Path(path))
     session = Session.read(run)
     if session.id != session_id:
@@ -135,6 +136,8 @@ def run_worker_job(path: str, session_id: str, slot: str, group: int | None = No
     try:
         _WorkerJob(run, session, slot, group).serve()
     except RunError as error:
+        with contextlib.suppress(OSError):
+            (run.job_logs / f"{slot}.trouble").write_text(str(error), encoding="utf-8")
         sys.exit(f"giving up this allocation: {error}")
 
 

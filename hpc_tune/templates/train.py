@@ -34,7 +34,7 @@ class Model:
 
     def step(self) -> dict[str, float]:
         """Train a little, here one epoch, and return metrics. The generators are seeded for you."""
-        for rows in torch.randperm(len(self.x)).split(self.batch):
+        for rows in torch.split(torch.randperm(len(self.x)), self.batch):
             self.optimizer.zero_grad()
             loss = nn.functional.cross_entropy(self.net(self.x[rows]), self.y[rows])
             torch.autograd.backward(loss)

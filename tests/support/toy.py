@@ -15,6 +15,14 @@ import numpy as np
 import hpc_tune
 
 
+def _pace():
+    """Seconds for a step: from a file named pace, which a test may change, or from TOY_PACE."""
+    try:
+        return float(Path("pace").read_text())
+    except (OSError, ValueError):
+        return float(os.environ.get("TOY_PACE", 0))
+
+
 class Toy:
     def __init__(self, config):
         self.x = random.random()
@@ -28,7 +36,7 @@ class Toy:
         self._misbehave(here, host)
         with Path("steps.log").open("a") as log:
             log.write(f"{host} {here.trial} {here.step} {time.time()}\n")
-        time.sleep(float(os.environ.get("TOY_PACE", 0)))
+        time.sleep(_pace())
         self.x += self.config["lr"] * (2 - self.x) * random.random() - 0.01 * np.random.rand()
         self.ballast[-1] += self.x
         print(f"toy at step {here.step}")
