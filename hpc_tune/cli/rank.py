@@ -1,5 +1,6 @@
 """`hpc-tune rank`."""
 
+import io
 import json
 import signal
 import sys
@@ -143,4 +144,6 @@ def _print(report: dict[str, Any], as_json: bool, everything: bool) -> None:
 
     from hpc_tune.reports.ranking import print_ranking
 
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # for accents under an ASCII locale
     print_ranking(report, Console(width=None if sys.stdout.isatty() else 160), everything)

@@ -69,12 +69,10 @@ def _compute(seconds: float, repeats: int, mpi: bool) -> None:
     from hpc_tune.probes.machine import this_machine
 
     machine = this_machine()
-    for library in ("OMP", "OPENBLAS", "MKL"):
-        os.environ[f"{library}_NUM_THREADS"] = str(machine.threads)
+    threads = str(machine.threads)
+    os.environ.update(OMP_NUM_THREADS=threads, MKL_NUM_THREADS=threads, OPENBLAS_NUM_THREADS="1")
     if machine.owns_cores and machine.threads > 1:
         os.environ.update(OMP_PROC_BIND="spread", OMP_PLACES="cores")
-    # Idle BLAS threads otherwise spin on, into the next probe's turn.
-    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "20")
     world = _world() if mpi else None  # before anything that a sick node could hang in
     from hpc_tune.probes.suite import Suite
 

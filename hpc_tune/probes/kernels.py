@@ -3,11 +3,13 @@
 import os
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
 import torch
+from threadpoolctl import threadpool_limits
 
 
 @dataclass(frozen=True)
@@ -24,7 +26,7 @@ class Kernel:
             self.run()
             calls += 1
             elapsed = time.perf_counter() - start
-            if elapsed >= seconds:
+            if elapsed + elapsed / calls / 2 >= seconds:  # another call would miss it by more
                 return calls * self.work / elapsed
 
 
@@ -35,11 +37,31 @@ def matmul(device: str, size: int, dtype: torch.dtype) -> Kernel:
     return _on(device, lambda: torch.mm(a, b, out=out), 2e-9 * size**3)
 
 
-def blas_dgemm(size: int) -> Kernel:
-    """DGEMM through NumPy's OpenBLAS, which unlike torch's MKL is tuned for every CPU vendor."""
-    a, b = np.random.default_rng(0).random((2, size, size))
-    out = np.empty_like(a)
-    return Kernel(lambda: np.matmul(a, b, out=out), 2e-9 * size**3)
+class CoreDgemm:
+    """A DGEMM of its own on each core, in GFLOP, as in HPC Challenge's Star test.
+
+    One product shared by all threads would, in so short a turn, mostly time their waits for each
+    other. NumPy's OpenBLAS is used because, unlike torch's MKL, it is tuned for every vendor.
+    """
+
+    def __init__(self, cores: Sequence[set[int]], size: int) -> None:
+        threadpool_limits(1, user_api="blas")
+        self._threads = [ThreadPoolExecutor(1) for _ in cores]
+        built = zip(self._threads, cores, strict=True)
+        futures = [thread.submit(self._build, cpus, size) for thread, cpus in built]
+        self._kernels = [future.result() for future in futures]
+
+    def rate(self, seconds: float) -> float:
+        pairs = zip(self._threads, self._kernels, strict=True)
+        futures = [thread.submit(kernel.rate, seconds) for thread, kernel in pairs]
+        return sum(future.result() for future in futures)
+
+    @staticmethod
+    def _build(cpus: set[int], size: int) -> Kernel:
+        os.sched_setaffinity(0, cpus)  # of this thread, and before it touches its memory
+        a, b = np.random.default_rng(0).random((2, size, size))
+        out = np.empty_like(a)
+        return Kernel(lambda: np.matmul(a, b, out=out), 2e-9 * size**3)
 
 
 def triad(device: str, total_bytes: int) -> Kernel:

@@ -14,22 +14,31 @@ _CPUS = Path("/sys/devices/system/cpu")
 @dataclass(frozen=True)
 class Machine:
     model: str
-    threads: int  # one for each physical core: hyperthreads only add noise to these probes
+    places: list[set[int]]  # for each thread, the CPUs it may run on
     owns_cores: bool  # no other job may be on them, so threads can be pinned
     cache: int  # bytes in all last-level caches
     memory: int  # bytes that it may use
 
+    @property
+    def threads(self) -> int:
+        """One for each physical core: hyperthreads only add noise to these probes."""
+        return len(self.places)
+
 
 def this_machine() -> Machine:
     allowed = os.sched_getaffinity(0)
-    cores = len({_read(cpu, "topology/thread_siblings_list") or cpu for cpu in allowed})
+    cores: dict[str, set[int]] = {}
+    for cpu in allowed:
+        cores.setdefault(_read(cpu, "topology/thread_siblings_list") or str(cpu), set()).add(cpu)
     granted = int(os.environ.get("SLURM_CPUS_ON_NODE") or len(allowed))
     memory = psutil.virtual_memory().available
     per_node = int(os.environ.get("SLURM_MEM_PER_NODE") or 0)
     per_cpu = int(os.environ.get("SLURM_MEM_PER_CPU") or 0)
     if megabytes := per_node or per_cpu * granted:
         memory = min(memory, megabytes << 20)
-    return Machine(_model(), min(cores, granted), granted >= len(allowed), _cache(allowed), memory)
+    owned = granted >= len(allowed)
+    places = list(cores.values()) if owned else [allowed] * min(len(cores), granted)
+    return Machine(_model(), places, owned, _cache(allowed), memory)
 
 
 def _read(cpu: int, name: str) -> str:

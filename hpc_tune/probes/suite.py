@@ -4,17 +4,16 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from operator import methodcaller
 from typing import Any
 
-import numpy as np  # noqa: F401  (its threads must start before OpenMP pins this one)
 import torch
-from threadpoolctl import threadpool_info
 
 from hpc_tune.probes import kernels
-from hpc_tune.probes.kernels import Kernel
 from hpc_tune.probes.machine import Machine
 
-_Builders = dict[str, Callable[[], Kernel]]
+_Kernel = kernels.Kernel | kernels.CoreDgemm
+_Builders = dict[str, Callable[[], _Kernel]]
 
 
 class Suite:
@@ -27,7 +26,7 @@ class Suite:
         self._kinds = {"cpu": "cpu"}
         self._faults: list[str] = []
         # One turn is one probe on the cores, or one probe on all GPUs at once.
-        self._turns: dict[tuple[str, bool], dict[str, Kernel]] = {}
+        self._turns: dict[tuple[str, bool], dict[str, _Kernel]] = {}
         self._prepare("cpu", _cpu_kernels(machine))
         for index in range(torch.cuda.device_count()):
             self._prepare(f"cuda:{index}", _gpu_kernels(f"cuda:{index}"))
@@ -46,7 +45,7 @@ class Suite:
                 window = max(slot / 2, started + (number + 1) * slot - time.monotonic())
                 # The cores' probes stay on this thread, whose OpenMP team placed their memory.
                 apply = pool.map if on_gpu else map
-                rates = apply(partial(Kernel.rate, seconds=window), turn.values())
+                rates = apply(methodcaller("rate", window), turn.values())
                 for device, rate in zip(turn, rates, strict=True):
                     values.setdefault((probe, device), []).append(float(f"{rate:.5g}"))
         gpus = [kind for device, kind in self._kinds.items() if device != "cpu"]
@@ -65,7 +64,7 @@ class Suite:
                 if device not in self._kinds:
                     self._kinds[device] = torch.cuda.get_device_name(device)
                 kernel = build()
-                kernel.run()
+                kernel.rate(0)  # one call, to warm it
             except (RuntimeError, OSError) as error:
                 cause = (str(error).splitlines() or [type(error).__name__])[0]
                 self._faults.append(f"{probe} on {device}: could not run ({cause})")
@@ -75,15 +74,10 @@ class Suite:
 
 def _cpu_kernels(machine: Machine) -> _Builders:
     threads = machine.threads
-    size = 64 * round(12 * threads ** (1 / 3))  # the same work for each core, however many
-    blas = [p["num_threads"] for p in threadpool_info() if p["user_api"] == "blas"]
     # Four times the cache, as STREAM asks, but no more than these cores sweep in one turn.
     stream = min(max(4 * machine.cache, 96 << 20), 128 * threads << 20, machine.memory // 4)
     return {
-        # NumPy's OpenBLAS stops at 64 threads.
-        "dgemm": partial(kernels.blas_dgemm, size)
-        if threads in blas
-        else partial(kernels.matmul, "cpu", size, torch.float64),
+        "dgemm": partial(kernels.CoreDgemm, machine.places, 896),
         "memory": partial(kernels.triad, "cpu", stream),
         "nbody": partial(kernels.nbody, "cpu", round(256 * threads**0.5)),
         "train": partial(kernels.training, "cpu", 128 * threads, 256 if threads < 8 else 512),

@@ -113,7 +113,7 @@ def _fill(survey: Survey, sheet: Sheet, values: dict[str, list[float | None]]) -
     ]
     for row, (name, partition, device, hardware) in enumerate(zip(*labels, strict=True)):
         found = {column: value for column in values if (value := values[column][row]) is not None}
-        footnote = not found and (not name or " " in name)
+        footnote = not found and (" " in name or not any(map(str.isalnum, name)))
         if footnote or name.lower().rstrip(":") in _SUMMARIES:
             survey.notes.append(f"Line {sheet.lines[row]} was left out: it is not a node's row.")
             continue

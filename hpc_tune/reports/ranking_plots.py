@@ -64,7 +64,7 @@ def _speeds(report: _Report) -> Figure:
         axes.set_xlabel("rank")
     axes.set_ylabel("speed")
     axes.grid(axis="y", alpha=0.25)
-    axes.legend(loc="lower left")
+    axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=3)
     return figure
 
 

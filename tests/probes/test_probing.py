@@ -73,7 +73,7 @@ def test_each_gpu_is_probed_and_a_broken_one_is_a_fault(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "Model X")
     monkeypatch.setattr(suite, "_gpu_kernels", small)
     monkeypatch.setattr(suite, "_cpu_kernels", lambda machine: small("cpu"))
-    machine = Machine("CPU", torch.get_num_threads(), False, 0, 1 << 30)
+    machine = Machine("CPU", [{0}] * torch.get_num_threads(), False, 0, 1 << 30)
     answer = suite.Suite(machine).measure(0.05, 3)
     survey = Survey("test", dict(PROBES))
     Findings("gpu", {"g1": answer | {"synchronised": False}}).add_to(survey)

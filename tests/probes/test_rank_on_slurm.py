@@ -51,13 +51,20 @@ def test_mpi_finds_the_slow_link_while_busy_down_and_hung_nodes_are_listed(clust
     assert jobs_left(cluster) == ["other"]
 
 
-@nodes(2)
-def test_wrong_mpi_is_caught_and_nodes_are_ranked_without_the_network(cluster):
-    cluster("speed", "n1", "0.4")
-    report = json.loads(cluster.hpc_tune("rank", "-p", "batch", "--mpi", "none", *QUICK).stdout)
-    assert [node["node"] for node in report["nodes"]] == ["n2", "n1"]
+@pytest.mark.parametrize(
+    "cluster", ["n1:a:1:max n2:a:1:max n3:b:1:max n4:b:1:max"], indirect=True, ids=["2+2 nodes"]
+)
+def test_wrong_or_missing_mpi_is_named_and_nodes_are_ranked_without_it(cluster, shared):
+    profile = shared / "profile.yaml"
+    profile.write_text(
+        "workers:\n  - {partition: a}\n  - {partition: b, setup: export MPI4PY_LIBMPI=/none}\n"
+    )
+    done = cluster.hpc_tune("rank", "--profile", profile, "--mpi", "none", *QUICK)
+    report = json.loads(done.stdout)
+    assert sorted(node["node"] for node in report["nodes"]) == expand("n[1-4]")
     assert report["network"] == []
     assert "every task was rank 0 of 1" in report["notes"][0]
+    assert "there is no MPI on n" in report["notes"][1]
     assert jobs_left(cluster) == []
 
 
