@@ -135,7 +135,7 @@ class Planner:
             seeds += self._from_pattern(problem, self._pattern)
         if adrift:
             self._promised = math.inf
-            seeds += [[], *(problem.levelled(rounds) for rounds in (1, 2, 3, 4, 6))]
+            seeds += problem.sketches() if problem.steps else [[]]
         elif self._search:
             return
         bound = problem.bound()

@@ -5,6 +5,7 @@ own to whoever had that one". Step counts follow from the times, so every list i
 and a change early in it needs no repair further on.
 """
 
+import itertools
 import math
 from dataclasses import dataclass
 from random import Random
@@ -139,17 +140,45 @@ class Problem:
                 legs.append((trial, worker, steps, start, end))
         return self._rate(legs, worker_free, moves)
 
-    def levelled(self, rounds: int) -> list[Handover]:
-        """The level algorithm, looking up only so often: most work left to the fastest worker."""
-        work = [steps * cost for steps, cost in zip(self.steps, self.costs, strict=True)]
+    def sketches(self) -> list[list[Handover]]:
+        """Starts for a search: the level algorithm, looking up only now and then.
+
+        Looking up as a slow worker ends a step wastes nothing where step times share a beat.
+        """
+        bound, change = self.bound(), self.overhead + self.move
+        cost = sum(self.costs) / len(self.costs)
+        beats = [(0.0, bound / rounds) for rounds in (1, 2, 3, 4, 6)]
+        slowest = sorted(range(len(self.speeds)), key=self.speeds.__getitem__)
+        for worker in {slowest[0], slowest[len(slowest) // 2]}:
+            each, free = cost / self.speeds[worker], self.worker_free[worker]
+            for steps in {max(1, round(bound / rounds / each)) for rounds in (2, 3, 5, 8)}:
+                length = steps * each * 1.02 + change
+                beats += [(free, length), (free - each, length)]
+        return [[], *(self._levelled(first, length) for first, length in beats if length > 0)]
+
+    def _levelled(self, first: float, length: float) -> list[Handover]:
+        """At each look, the trial with most work left goes to the fastest worker, and so on."""
+        left, home = self.steps[:], self.home[:]
+        free = self.worker_free[:]
         fastest = sorted(range(len(self.speeds)), key=lambda w: -self.speeds[w])
-        length = self.bound() / rounds
         handovers = []
-        for turn in range(rounds):
-            most = sorted(range(len(work)), key=lambda i: -work[i])
-            for worker, trial in zip(fastest, most, strict=False):
-                handovers.append((turn * length, worker, trial))
-                work[trial] -= length * self.speeds[worker]
+        looks = [0.0, *(t for turn in range(12) if (t := first + turn * length) > 0)]
+        for time, until in itertools.pairwise(looks):
+            most = sorted(
+                (i for i, steps in enumerate(left) if steps > 0),
+                key=lambda i: (-left[i] * self.costs[i], -self.speeds[home[i]]),
+            )
+            waiting = most[: len(fastest)]
+            for rank, worker in enumerate(fastest[: len(most)]):
+                # Among equal workers, a trial keeps the one that it has.
+                peers = sum(self.speeds[w] * 1.05 > self.speeds[worker] for w in fastest[rank:])
+                later = fastest[rank + 1 : rank + peers]
+                trial = min(waiting[:peers], key=lambda i: (home[i] != worker, home[i] in later))
+                waiting.remove(trial)
+                handovers.append((time, worker, trial))
+                home[trial], each = worker, self.times[trial][worker]
+                start = max(free[worker], time)
+                left[trial] -= max(0, int((until - start) / each + 0.05))
         return handovers
 
     def _rate(self, legs: list[Leg], ends: list[float], moves: int) -> Timetable:
@@ -220,6 +249,9 @@ class Annealing:
                 handovers.append((time, int(random() * workers), trial))
             else:
                 handovers.append((time, worker, int(random() * trials)))
+            if random() < 0.25:  # and the worker takes another later on
+                later = time + random() * (current.end - time)
+                handovers.append((later, handovers[-1][1], int(random() * trials)))
             if handovers[1:] and random() < 0.3:
                 del handovers[int(random() * (len(handovers) - 1))]
         else:
