@@ -23,7 +23,6 @@ def environment(token: Path) -> dict[str, str]:
         # Workers choose their own GPUs.
         "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",
         "RAY_EXPERIMENTAL_NOSET_HIP_VISIBLE_DEVICES": "1",
-        "RAY_EXPERIMENTAL_NOSET_ROCR_VISIBLE_DEVICES": "1",
         "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
         # Nothing reads these, and the metrics port would take no token.
         "RAY_enable_metrics_collection": "0",

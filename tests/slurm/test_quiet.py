@@ -38,7 +38,7 @@ def test_a_cluster_run_talks_to_its_own_nodes_alone(cluster, shared):
     python.write_text(f"#!/bin/sh\nexec {traced}\n")
     python.chmod(0o755)
     # A worker job's command is `srun ... PYTHON ...`, so a shell function can step in.
-    setup = f'srun() {{ local a=(); for w; do [[ $w == {sys.executable} ]] && w={python}; a+=("$w"); done; command srun "${{a[@]}}"; }}'  # noqa: E501
+    setup = f'srun() {{ local a=(); for w; do [[ $w == {sys.executable} ]] && w={python}; a+=("$w"); done; command srun "${{a[@]}}"; }}'
     groups = [{"partition": name, "setup": setup} for name in ("fast", "mid")]
     profile = write_yaml(shared / "profile.yaml", {"workers": groups, "min_workers": 2})
     helper = "sbatch", "-W", "-o", shared / "out", REPO / "slurm/launch.sbatch"

@@ -1,7 +1,6 @@
 """A long toy run that a test can slow down, disturb and then let finish."""
 
 import json
-import os
 import tempfile
 from collections import Counter
 from functools import cache
@@ -99,17 +98,3 @@ class Watched:
             seen = self.cluster("on", node, "sh", "-c", script, check=False).stdout.splitlines()
             ours = [s for s in seen if "find" not in s and ("hpc" in s or "ray" in s)]
             assert not ours, f"left on {node}: {ours}"
-
-
-def local_leftovers(marker):
-    """Processes with this variable in their environment, and the folders that they were using."""
-    import psutil
-
-    found = []
-    for process in psutil.process_iter():
-        try:
-            if marker in process.environ() and process.pid != os.getpid():
-                found.append(process)
-        except psutil.Error:
-            continue
-    return found
