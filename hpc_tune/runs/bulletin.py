@@ -66,8 +66,7 @@ class Bulletin(logging.Handler):
     def _append(self, name: str, text: bytes) -> None:
         def write() -> None:
             path = self._run.logs / name
-            self._run.logs.mkdir(exist_ok=True)
-            path.parent.mkdir(exist_ok=True)
+            path.parent.mkdir(parents=True, exist_ok=True)
             with path.open("ab") as file:
                 file.write(text)
 
@@ -88,6 +87,7 @@ class Bulletin(logging.Handler):
         with contextlib.suppress(OSError):
             self._show(status)
         with contextlib.suppress(OSError):
+            self._claim.staging.stat()  # not while the folder is away, or another head's
             self.stop_requested = self._run.stop_request.exists()
             for _ in range(len(self._chores)):
                 self._chores[0]()

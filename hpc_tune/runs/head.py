@@ -17,9 +17,10 @@ from hpc_tune.cluster.notice import Cause, Notice
 from hpc_tune.cluster.ray_node import WARNINGS, NodeSpec, RayNode
 from hpc_tune.config import Experiment, Profile
 from hpc_tune.core.errors import InputError, RunError
-from hpc_tune.core.events import Suspend
+from hpc_tune.core.events import Record, Suspend
 from hpc_tune.engine import Driver, Outcome
 from hpc_tune.probes import rank_workers
+from hpc_tune.reports.tensorboard import TensorBoard
 from hpc_tune.runs.bulletin import Bulletin, Status
 from hpc_tune.runs.fleet import Fleet, Steps
 from hpc_tune.runs.node import describe_node
@@ -55,6 +56,8 @@ class Head:
             run, session, self._profile
         )
         self._progress = Progress()
+        self._tensorboard = TensorBoard(run.path / "tensorboard", self._experiment.metric)
+        self._unplotted: list[Record] = []
         self._node: RayNode | None = None
         self._again = False  # whether a requeued job should carry on
         self._suspending = False
@@ -115,7 +118,7 @@ class Head:
             scheduler,
             backend,
             self._profile.min_workers,
-            self._progress.hear,
+            self._hear,
         )
         if stored:
             driver.restore(stored.state, stored.records, stored.archived)
@@ -126,6 +129,10 @@ class Head:
         finally:
             self._post(driver, backend, ranked=True)
             backend.nodes.close()
+
+    def _hear(self, record: Record) -> None:
+        self._progress.hear(record)
+        self._unplotted.append(record)
 
     def _drive(self, driver: Driver, backend: "RayBackend", node: RayNode) -> Outcome:
         sys.setswitchinterval(0.001)  # a worker waits for as long as another thread holds us up
@@ -221,6 +228,9 @@ class Head:
             self._ranked = len(greeted)
             status["ranking"] = self._rank(list(greeted.values()))
         self._bulletin.status = status
+        if records := self._unplotted:
+            self._unplotted = []
+            self._bulletin.later(lambda: self._tensorboard.write(records))
 
     def _rank(self, workers: list[dict[str, Any]]) -> list[dict[str, Any]]:
         document = rank_workers(workers) | {"workers": workers}

@@ -17,6 +17,19 @@ from hpc_tune.storage.folder import RunFolder, read_json, write_json
 
 log = logging.getLogger(__name__)
 
+_OWN_NAMES = (
+    "logs",
+    "source",
+    "archive",
+    "heads",
+    "tensorboard",
+    "artifacts",
+    "stop",
+    "status.json",
+    "ranking.json",
+    "report.html",
+)
+
 
 @dataclass
 class Launch:
@@ -100,7 +113,7 @@ def prepare_new(
             f"{run.path}: already holds a run; continue it with `hpc-tune resume`, "
             "or choose another --run-dir"
         )
-    for name in ("logs", "source", "archive", "heads", "status.json", "ranking.json", "stop"):
+    for name in _OWN_NAMES:
         if (run.path / name).exists():
             raise InputError(f"{run.path}: already holds {name}; choose another --run-dir")
     source.check_trainable(experiment, folder)

@@ -73,7 +73,8 @@ class WorkerProcess:
         try:
             found = import_trainable(experiment.trainable, self._plan.folder, self._plan.source)
             build = as_trainable(found, experiment.trainable)
-            self._host = Host(build, experiment, self._home.cache, device)
+            artifacts = self._plan.run / "artifacts"
+            self._host = Host(build, experiment, self._home.cache, device, artifacts)
         except BaseException as error:  # each slice fails with it, which may be this node's fault
             self._broken = _explain(error)
         self._agent = ray.get_actor(self._node)
