@@ -32,11 +32,15 @@ def cluster(_minicluster, request):
 
 
 @pytest.fixture
-def shared():
-    """A folder that every node sees; each has a /tmp of its own."""
+def shared(request):
+    """A folder that every node sees; each has a /tmp of its own. A failed test's is kept."""
+    failures = request.session.testsfailed
     folder = Path(tempfile.mkdtemp(prefix="hpc-tune-test-", dir="/var/tmp"))
     yield folder
-    shutil.rmtree(folder, ignore_errors=True)
+    if request.session.testsfailed == failures:
+        shutil.rmtree(folder, ignore_errors=True)
+    else:
+        print(f"kept {folder}")
 
 
 def pytest_collection_modifyitems(items):

@@ -127,6 +127,8 @@ class _Reader:
         remedy = "check the indentation, brackets and quotes"
         if "'\\t'" in str(error.problem):
             remedy = "use spaces, not tabs"
+        elif "'`'" in str(error.problem):
+            remedy = "remove the ``` lines that came with a copy from a web page"
         elif "\u00a0" in text:
             remedy = "the file holds no-break spaces; retype them as plain ones"
         elif error.context_mark and error.context_mark.line + 1 < line:

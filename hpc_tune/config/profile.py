@@ -142,4 +142,10 @@ def load_profile(path: Path | None) -> Profile:
     document = read_document(path)
     if isinstance(report := document.data.get("exclude_slow"), str):
         document.data["exclude_slow"] = str(path.parent.resolve() / Path(report).expanduser())
-    return Profile.parse(document)
+    profile = Profile.parse(document)
+    groups = [(("workers", i), group) for i, group in enumerate(profile.workers)]
+    for where, group in [*groups, (("head",), profile.head)]:
+        if group and group.partition is None and (*where, "partition") in document.places:
+            message = "is empty; name a partition, or remove the key to use Slurm's default"
+            raise document.error((*where, "partition"), message)
+    return profile

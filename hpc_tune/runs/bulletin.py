@@ -97,5 +97,6 @@ class Bulletin(logging.Handler):
             write_json(self._run.status, status, self._claim.staging)
             self._claim.beat()
         except OSError:
+            self._claim.touch()
             return self.superseded
         return True

@@ -99,7 +99,13 @@ class Fleet:
                 elif not (care.released or care.given_up or self._closed):
                     self._refill(care)
             dues = [c.due for c in self._care.values() if c.due and not (c.given_up or c.released)]
-            wait = min([POLL_SECONDS, *(due - time.monotonic() for due in dues)])
+            ending = any(job["state"] == "COMPLETING" for job in self.jobs)
+            wait = min(
+                [
+                    POLL_SECONDS / 5 if ending else POLL_SECONDS,
+                    *(due - time.monotonic() for due in dues),
+                ]
+            )
             if self._nudged.wait(max(wait, 0.1)) and not self._closed:
                 time.sleep(1)  # so that a burst of news costs Slurm one question
                 self._nudged.clear()

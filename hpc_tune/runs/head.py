@@ -63,7 +63,7 @@ class Head:
         self._suspending = False
         self._ranked = 0
         self._greeted = 0, 0.0  # how many workers, and since when
-        self._staffed = time.monotonic()
+        self._staffed = 0.0  # when there last were, or were about to be, enough workers
 
     def run(self) -> Outcome:
         self._bulletin.open(blank_status(self._session, "pending", read_json(self._run.status)))
@@ -137,6 +137,7 @@ class Head:
     def _drive(self, driver: Driver, backend: "RayBackend", node: RayNode) -> Outcome:
         sys.setswitchinterval(0.001)  # a worker waits for as long as another thread holds us up
         looked = posted = 0.0
+        self._staffed = time.monotonic()
         while (outcome := driver.turn(_LOOK_SECONDS)) is None:
             now = time.monotonic()
             if now - looked < _LOOK_SECONDS * 0.9:
@@ -163,7 +164,7 @@ class Head:
         lead = self._claim.facts["lead"] = flush + 2 * backend.longest_step
         reason = self._reason_to_stop(lead)
         wanted = 1 if driver.training else self._profile.min_workers
-        coming = any(not n.members or not all(m.greeting for m in n.members) for n in nodes)
+        coming = backend.nodes.expects_more(driver.state.workers)
         if len(driver.state.workers) >= wanted or coming or not self._fleet.complete:
             self._staffed = now
         elif now - self._staffed > 10 and reason is None:

@@ -67,11 +67,7 @@ class Launch:
         """Write the session into the run's folder."""
         run = self.run
         try:
-            if self.previous:
-                from hpc_tune.runs import jobs
-
-                jobs.cancel_all(self.previous, spare=self.session.head_job)
-            else:
+            if not self.previous:
                 run.path.mkdir(parents=True, exist_ok=True)
                 run.logs.mkdir()  # of two launches at once, only one gets past this
             run.job_logs.mkdir(parents=True, exist_ok=True)
@@ -82,6 +78,10 @@ class Launch:
             write_json(run.status, blank_status(self.session, "pending", read_json(run.status)))
         except OSError as error:
             raise InputError(f"{error.filename or run.path}: {error.strerror}") from None
+        if self.previous and self.previous.mode == "slurm":
+            from hpc_tune.runs import jobs
+
+            jobs.cancel_all(self.previous, spare=self.session.head_job)
 
     def submit(self) -> list[tuple[str, str]]:
         """Queue every job from here. Gives each one's id and what it is."""

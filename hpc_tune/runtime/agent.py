@@ -27,6 +27,7 @@ from hpc_tune.storage.codec import Bytes
 PULSE_SECONDS = 1.0
 _PIECE = 8 * 2**20
 _PIECES_AHEAD = 2
+_SMALL = 2**20  # copying this much is quicker than asking whether it is still whole
 # A slow file system or a silent peer must not be able to hold up the pulse.
 GROUPS = {"pulse": 2, "serve": 4, "fetch": 8, "store": 1}
 
@@ -106,7 +107,8 @@ class Agent:
         """The file's size, and a piece of it."""
         try:
             with self._cache.whole(name) as whole:
-                return len(whole), whole[start : start + _PIECE]
+                small = len(whole) <= _SMALL
+                return len(whole), whole.copy() if small else whole[start : start + _PIECE]
         except NotCachedError:
             return None
 
@@ -191,7 +193,7 @@ class Agent:
                     break
                 piece = take(asked.popleft())[1]
             # A piece is sent from the file's own memory, which is reused once the file is dropped.
-            if not ray.get(peer.still_has.remote(name), timeout=timeout):
+            if size > _SMALL and not ray.get(peer.still_has.remote(name), timeout=timeout):
                 raise NotCachedError(name)
 
     def _mark(self) -> None:

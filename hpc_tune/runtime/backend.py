@@ -128,6 +128,8 @@ class RayBackend:
         return tuple(sorted(known, key=lambda name: now - present[name].heard > 2))
 
     def _fetched(self, checkpoint: str, node: Node, fetched: Fetched) -> None:
+        if node.gone:  # having been cut off, it would tell of losses that there are not
+            return
         if fetched.ok:
             self._held[node.id].add(checkpoint)
         if fetched.error:
@@ -135,6 +137,8 @@ class RayBackend:
         lost = [holder for holder in fetched.lost if holder != node.id or not fetched.ok]
         self.mailbox.events.append(ev.Copied(checkpoint, node.id, fetched.ok))
         self.mailbox.events += [ev.CopyLost(checkpoint, holder) for holder in lost]
+        for holder in filter(None, lost):
+            self.drop(checkpoint, holder)  # in case it is there after all, as no one will ask again
 
     def _reported(self, member: Member, order: Slice, report: Report) -> None:
         if member.node.gone:

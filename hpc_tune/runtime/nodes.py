@@ -4,7 +4,7 @@ import itertools
 import logging
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -94,6 +94,12 @@ class Nodes:
             log.info("a node %s", why)
         if self._failed_starts.get(node.ray_id, 0) < _MOST_STARTS and not node.leaving:
             self._taken.discard(node.ray_id)  # should it answer again, it joins as a new node
+
+    def expects_more(self, joined: Container[str]) -> bool:
+        """Whether a process is starting, or starting again."""
+        hopeful = (m for m in self.members.values() if m.failed_starts < _MOST_STARTS)
+        arriving = any(node.spec is None for node in self.present.values())
+        return arriving or any(member.id not in joined for member in hopeful)
 
     def recall(self) -> None:
         self._taken -= self._resting

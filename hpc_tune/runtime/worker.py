@@ -8,6 +8,7 @@ import time
 import traceback
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import ray
@@ -75,6 +76,7 @@ class WorkerProcess:
             build = as_trainable(found, experiment.trainable)
             artifacts = self._plan.run / "artifacts"
             self._host = Host(build, experiment, self._home.cache, device, artifacts)
+            _warm_optimizers(found)
         except BaseException as error:  # each slice fails with it, which may be this node's fault
             self._broken = _explain(error)
         self._agent = ray.get_actor(self._node)
@@ -166,6 +168,16 @@ def _outlast_warnings() -> None:
         signal.signal(number, lambda *_: None)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, WARNINGS)
     os.register_at_fork(after_in_child=restore)
+
+
+def _warm_optimizers(trainable: Any) -> None:
+    """torch's first optimizer takes seconds of imports, for which no trial should have to wait."""
+    import torch
+
+    module = sys.modules.get(getattr(trainable, "__module__", ""))
+    modules = (v for v in getattr(module, "__dict__", {}).values() if isinstance(v, ModuleType))
+    if any(used.__name__.partition(".")[0] == "torch" for used in modules):
+        torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=1).zero_grad()
 
 
 def _explain(error: BaseException) -> str:

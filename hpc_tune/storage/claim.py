@@ -25,8 +25,11 @@ Beat = dict[str, Any]
 
 
 def latest_beat(run: RunFolder) -> Beat | None:
-    epoch = max(_epochs(run), default=0)
-    return read_json(run.heads / str(epoch) / "beat.json")
+    path = run.heads / str(max(_epochs(run), default=0)) / "beat.json"
+    if beat := read_json(path):
+        with contextlib.suppress(OSError):
+            beat["updated"] = max(beat["updated"], path.stat().st_mtime)
+    return beat
 
 
 def is_alive(run: RunFolder, beat: Beat | None) -> bool:
@@ -85,6 +88,11 @@ class Claim:
 
     def beat(self) -> None:
         write_json(self.staging / "beat.json", {**self.facts, "updated": time.time()})
+
+    def touch(self) -> None:
+        """A beat that a full disk still allows."""
+        with contextlib.suppress(OSError):
+            os.utime(self.staging / "beat.json")
 
     def superseded(self) -> bool:
         return max(_epochs(self._run), default=0) > self.epoch

@@ -176,6 +176,12 @@ def test_a_value_cannot_add_a_directive(group, keys):
         group(keys)
 
 
+def test_an_empty_partition_is_not_taken_for_the_default_one(tmp_path):
+    (tmp_path / "profile.yaml").write_text("workers:\n  - nodes: 2\n    partition:\n")
+    with pytest.raises(InputError, match=r"profile.yaml:3: workers\[0\].partition: is empty"):
+        load_profile(tmp_path / "profile.yaml")
+
+
 def test_groups_can_share_keys_through_an_anchor(tmp_path):
     text = "workers:\n  - &a {partition: a, time: 1h}\n  - {<<: *a, partition: b}\n"
     (tmp_path / "profile.yaml").write_text(text)
