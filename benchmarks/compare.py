@@ -52,7 +52,9 @@ def run_case(case: Case, seed: int, folder: Path) -> dict[str, Any]:
     if not steps or (isinstance(case.system, Ours) and len(steps) != budget):
         raise RunError(f"{len(steps)} steps were logged, of {budget}")
     start_up = min(step.start for step in steps) - figures.pop("began")
-    figures |= {"start_up": start_up} | measure(steps[:budget], workload)
+    if isinstance(case.system, Tune) and case.system.pooled:
+        del steps[budget:]  # those that were under way when the pool ran out
+    figures |= {"start_up": start_up} | measure(steps, workload)
     if isinstance(case.system, Tune) and case.system.brief:
         return {key: value for key, value in figures.items() if key not in OF_WHOLE_RUNS}
     return figures

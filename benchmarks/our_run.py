@@ -52,7 +52,7 @@ def run_ours(cluster: Minicluster, workload: Workload, folder: Path) -> dict[str
         raise RunError(f"the run's state is {status['state']}")
     figures = {"began": began, "wall": wall, "cut_off": False, "counts": status["counts"]}
     if workload.throttled:
-        figures["ranking"] = {node["node"]: node["speed"] for node in status["ranking"]["nodes"]}
+        figures["ranking"] = {node["node"]: node["speed"] for node in status["ranking"]}
     return figures | _from_journal(list(read_run(run).records))
 
 

@@ -42,6 +42,7 @@ def measure_save(disk: Path) -> dict[str, float]:
             turns.append(
                 {
                     "copy": _timed(partial(np.copyto, mapped.numpy(), whole.numpy())),
+                    "copies": _timed(partial(_copy_each, state, mapped)),
                     "cache": _timed(partial(cache.save, str(turn + 2), state)),
                 }
             )
@@ -50,6 +51,11 @@ def measure_save(disk: Path) -> dict[str, float]:
             raise RuntimeError("the cache did not give back what was saved")
     figures = {way: median(turn[way] for turn in turns) for way in turns[0]}
     return figures | {"first": first, "torch_save": _timed(partial(_torch_save, state, disk))}
+
+
+def _copy_each(state: dict[str, torch.Tensor], mapped: torch.Tensor) -> None:
+    for place, tensor in zip(mapped.chunk(TENSORS), state.values(), strict=True):
+        np.copyto(place.numpy(), tensor.numpy())
 
 
 def _torch_save(state: dict[str, torch.Tensor], folder: Path) -> None:

@@ -224,6 +224,7 @@ def _state(results: Results) -> str:
 def _save(results: Results) -> str:
     ways = {
         "copy": "One plain copy into mapped memory",
+        "copies": "A plain copy of each tensor into mapped memory",
         "cache": "hpc_tune, into a reused buffer",
         "first": "hpc_tune, into a new buffer",
         "torch_save": "`torch.save` and fsync to disk",

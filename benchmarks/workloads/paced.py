@@ -16,9 +16,9 @@ class Paced(Logged):
         seconds = self.config["pace"][self.host] * random.gauss(1, self.config["noise"])
         end = time.monotonic() + seconds
         self.work()
-        # The best rate falls as training goes on, which gives PBT something to select for.
+        # As on a learning curve, steps count most. The best rate falls as training goes on.
         miss = math.log10(self.config["lr"]) + 2 + self.last["step"] / 60
-        self.score += math.exp(-(miss**2)) + random.gauss(0, 0.05)
+        self.score += 1 + 0.1 * math.exp(-(miss**2)) + random.gauss(0, 0.01)
         time.sleep(max(0.0, end - time.monotonic()))
         return self.score
 
