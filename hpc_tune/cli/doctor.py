@@ -1,0 +1,75 @@
+import contextlib
+import json
+import shutil
+import signal
+import sys
+import textwrap
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from hpc_tune.cli import _running
+
+if TYPE_CHECKING:
+    from hpc_tune.site.findings import Section
+
+_COLOURS = {"ok": "green", "note": "yellow", "failed": "red"}
+
+
+@click.command("doctor")
+@_running.profile_option
+@click.option("--experiment", type=_running.PATH, help="Also import its trainable on the nodes.")
+@click.option("--run-dir", type=_running.PATH, default=".", help="Where runs will go. [.]")
+@click.option(
+    "--wait",
+    type=click.IntRange(1, 86400),
+    default=60,
+    metavar="SECONDS",
+    help="For the jobs to start. [60]",
+)
+@click.option("--json", "as_json", is_flag=True, help="Write one JSON document instead.")
+def command(
+    profile: Path | None, experiment: Path | None, run_dir: Path, wait: int, as_json: bool
+) -> None:
+    """Check each of a profile's partitions with a tiny job; with no profile, this machine.
+
+    Exits with 1 if a check fails.
+    """
+    from hpc_tune.cluster.hostlist import compress
+    from hpc_tune.config import load_experiment, load_profile
+    from hpc_tune.site.doctor import examine
+
+    settings = load_profile(profile)
+    model = experiment and (load_experiment(experiment), experiment.parent.resolve())
+    for number in {signal.SIGTERM, signal.SIGHUP}:
+        if signal.getsignal(number) is signal.SIG_DFL:  # unwinding cancels the jobs
+            signal.signal(number, signal.default_int_handler)
+    if not settings.local:
+        click.echo(f"checking with tiny jobs, which get {wait} s to start", err=True)
+    sections = []
+    with contextlib.closing(examine(settings, run_dir, model or None, wait)) as found:
+        for section in found:
+            sections.append(section)
+            if not as_json:
+                nodes = f": {compress(section.nodes)}" if section.nodes else ""
+                click.secho(f"\n{section.title}{nodes}", bold=True)
+                _print_findings(section)
+    failed = sum(finding.status == "failed" for s in sections for finding in s.findings)
+    if as_json:
+        document = {"ok": not failed, "sections": [asdict(section) for section in sections]}
+        click.echo(json.dumps(document, indent=2))
+    else:
+        click.echo(f"\n{failed} check{'s' * (failed > 1)} failed" if failed else "\nall is well")
+    sys.exit(1 if failed else 0)
+
+
+def _print_findings(section: "Section") -> None:
+    width = max(40, shutil.get_terminal_size((120, 0)).columns - 26)
+    for finding in section.findings:
+        texts = [finding.text, *[f"-> {finding.remedy}"] * bool(finding.remedy)]
+        wrap = textwrap.TextWrapper(width, break_long_words=False, break_on_hyphens=False).wrap
+        status = click.style(f"{finding.status:8}", fg=_COLOURS[finding.status])
+        body = f"\n{'':25}".join(line for text in texts for line in wrap(text))
+        click.echo(f"  {status}{finding.check:15}{body}")

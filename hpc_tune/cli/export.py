@@ -1,0 +1,26 @@
+from pathlib import Path
+
+import click
+
+from hpc_tune.cli import _running
+
+
+@click.command("export")
+@_running.run_argument
+@click.option("--out", type=_running.PATH, metavar="DIR", required=True, help="Where to.")
+def command(run: Path, out: Path) -> None:
+    """Write the best weights, their hyperparameter schedule, and every result as CSV."""
+    from hpc_tune.results.export import export
+
+    _running.show_warnings()
+    exported = export(run, out)
+    history = exported.history
+    if best := history.best:
+        where = f"trial {best.segment.trial} at step {best.step}"
+        click.echo(f"best {history.experiment.metric}: {best.value:.6g}, from {where}")
+    if history.stored.state["state"] != "finished":
+        click.echo("the run has not finished; this is its last snapshot")
+    for path in exported.files:
+        click.echo(f"wrote {path}")
+    if exported.missing:
+        click.echo(exported.missing, err=True)

@@ -1,0 +1,1 @@
+"""What a user takes away from a run: its report, its export and its replay."""

@@ -1,0 +1,114 @@
+"""The best weights, the schedule that made them, and every result."""
+
+import csv
+import io
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from hpc_tune.core.errors import InputError
+from hpc_tune.reports.cells import safe_cell
+from hpc_tune.results.history import History, flat
+from hpc_tune.results.weights import new_file, refuse_existing, save_weights
+from hpc_tune.runs.progress import finite
+
+WEIGHTS, SCHEDULE, RESULTS = "weights.pt", "schedule.json", "results.csv"
+_OWN_COLUMNS = "trial", "step", "worker", "step_seconds", "best_lineage"
+
+
+@dataclass(frozen=True)
+class Exported:
+    history: History
+    files: list[Path]
+    missing: str  # why a file is not among them
+
+
+def export(run: Path, out: Path) -> Exported:
+    history = History(run)
+    refuse_existing(out / WEIGHTS, out / SCHEDULE, out / RESULTS)
+    if not history.slices:
+        history.require_best()
+    history, state = _with_best_state(history)
+    written: list[Path] = []
+    missing = ""
+    try:
+        with new_file(out / RESULTS) as file:
+            _write_results(history, file)
+        written.append(out / RESULTS)
+        if history.best is None:
+            missing = f'no weights or schedule: no trial has a finite "{history.experiment.metric}"'
+            return Exported(history, written, missing)
+        with new_file(out / SCHEDULE) as file:
+            file.write(json.dumps(schedule(history), indent=2).encode() + b"\n")
+        written.append(out / SCHEDULE)
+        if history.best.id in history.stored.archived:
+            with new_file(out / WEIGHTS) as file:
+                save_weights(state, file)
+            written.append(out / WEIGHTS)
+        else:
+            missing = "no weights: the best trial saved no checkpoint at that step"
+    except BaseException:
+        for path in written:  # so that the same command can be tried again
+            path.unlink()
+        raise
+    return Exported(history, written[::-1], missing)
+
+
+def schedule(history: History) -> dict[str, Any]:
+    best, experiment = history.require_best(), history.experiment
+    return {
+        "metric": experiment.metric,
+        "mode": experiment.mode,
+        "value": best.value,
+        "trial": best.segment.trial,
+        "step": best.step,
+        "seed": experiment.seed,
+        "schedule": [
+            {
+                "first_step": stretch.start + 1,
+                "last_step": stretch.end,
+                "trial": stretch.segment.trial,
+                "config": finite(stretch.segment.config),
+            }
+            for stretch in history.lineage
+        ],
+    }
+
+
+def _with_best_state(history: History) -> tuple[History, Any]:
+    """A live head deletes checkpoints two snapshots old, so a slow reader has to look again."""
+    while history.best and history.best.id in history.stored.archived:
+        try:
+            return history, history.stored.load_checkpoint(history.best.id)
+        except InputError:
+            newer = History(history.run.path)
+            if newer.best and newer.best.id == history.best.id:
+                raise
+            history = newer
+    return history, None
+
+
+def _write_results(history: History, file: BinaryIO) -> None:
+    configs = {number: flat(segment.config) for number, segment in history.segments.items()}
+    keys = list(dict.fromkeys(key for config in configs.values() for key in config))
+    cells = {number: [_cell(c.get(key)) for key in keys] for number, c in configs.items()}
+    results = sorted(history.results(), key=lambda result: (result[0]["trial"], result[1]))
+    names = list(dict.fromkeys(name for *_, metrics in results for name in metrics))
+    # With the mark, Excel reads UTF-8 too.
+    with io.TextIOWrapper(file, "utf-8-sig", "backslashreplace", newline="") as text:
+        table = csv.writer(text)
+        shown = [
+            f"metric/{n}" if n in _OWN_COLUMNS or n.startswith("config/") else n for n in names
+        ]
+        table.writerow(map(safe_cell, [*_OWN_COLUMNS, *shown, *(f"config/{key}" for key in keys)]))
+        for r, step, metrics in results:
+            seconds = round(r["step_seconds"][step - r["start"] - 1], 6)
+            best = int(history.on_lineage(r["segment"], step))
+            own = r["trial"], step, safe_cell(r["worker"]), seconds, best
+            table.writerow([*own, *map(metrics.get, names), *cells[r["segment"]]])
+
+
+def _cell(value: Any) -> object:
+    nested = isinstance(value, list | dict)
+    return safe_cell(json.dumps(value, ensure_ascii=False) if nested else value)

@@ -1,0 +1,93 @@
+"""A run's newest snapshot, read as what happened: segments, slices and the winner's lineage."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from hpc_tune.config import Experiment
+from hpc_tune.core.errors import InputError
+from hpc_tune.core.events import Record
+from hpc_tune.core.model import Checkpoint, Segment
+from hpc_tune.engine.snapshots import read_segments
+from hpc_tune.storage import read_run
+from hpc_tune.storage.folder import RunFolder, read_json
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """The part of a segment that a lineage runs through: from `start` finished steps to `end`."""
+
+    segment: Segment
+    start: int
+    end: int
+
+
+class History:
+    def __init__(self, run: Path) -> None:
+        self.stored = stored = read_run(run)
+        self.run = RunFolder(stored.run)
+        self.records = stored.records
+        self.experiment = Experiment.model_validate(stored.session["experiment"])
+        self.segments = read_segments(self.records)
+        self.slices = [r for r in self.records if r["kind"] == "slice"]
+        self.best: Checkpoint | None = None
+        if c := stored.state["checkpoints"].get(name := stored.state["best"]):
+            self.best = Checkpoint(name, self.segments[c["segment"]], c["step"], c["value"])
+
+    def require_best(self) -> Checkpoint:
+        if self.best:
+            return self.best
+        if self.slices:
+            problem = f'no trial has a finite "{self.experiment.metric}"; see {self.run.logs}'
+        elif self.stored.state["state"] == "running":
+            every = self.experiment.checkpoint.persist_every
+            problem = f"its last snapshot holds no result yet; one is taken every {every:g} s"
+        else:
+            problem = f"no step was finished; `hpc-tune status` says why, as does {self.run.logs}"
+        raise InputError(f"{self.run.path}: {problem}")
+
+    @cached_property
+    def lineage(self) -> list[Stretch]:
+        """How the best checkpoint was trained, first step first."""
+        if self.best is None:
+            return []
+        stretches, end = [], self.best.step
+        for segment in self.best.segment.ancestry():
+            if segment.start < end:
+                stretches.append(Stretch(segment, segment.start, end))
+                end = segment.start
+        return stretches[::-1]
+
+    @cached_property
+    def _lineage_ends(self) -> dict[int, int]:
+        return {stretch.segment.id: stretch.end for stretch in self.lineage}
+
+    def on_lineage(self, segment: int, step: int) -> bool:
+        return step <= self._lineage_ends.get(segment, 0)
+
+    def results(self) -> Iterator[tuple[Record, int, dict[str, float]]]:
+        """Each step's slice, number (from 1) and metrics. A step trained again appears once."""
+        metric = self.experiment.metric
+        for r in self.slices:
+            if not r["repeated"]:
+                for index, value in enumerate(r["values"]):
+                    others = r["metrics"][index] if r["metrics"] else {}
+                    yield r, r["start"] + index + 1, {metric: value} | others
+
+    @cached_property
+    def ranking(self) -> dict[str, Any]:
+        """Of the last session's nodes; empty where the run has none."""
+        return read_json(self.run.ranking) or {}
+
+
+def flat(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """A nested config, under names such as optimizer.lr."""
+    found = {}
+    for key, value in config.items():
+        if isinstance(value, dict) and value:
+            found |= flat(value, f"{prefix}{key}.")
+        else:
+            found[f"{prefix}{key}"] = value
+    return found

@@ -1,0 +1,206 @@
+"""Gathers what a run's report shows, and writes the page."""
+
+import json
+import math
+import time
+from collections import Counter, defaultdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from hpc_tune.core.errors import InputError
+from hpc_tune.core.space import Constant, Range, lookup
+from hpc_tune.reports.run_html import run_page
+from hpc_tune.reports.run_plots import Drawing, Parameter, Points, Thread
+from hpc_tune.results import accounts
+from hpc_tune.results.history import History
+from hpc_tune.runs.progress import finite
+from hpc_tune.runs.status import read_status
+from hpc_tune.scheduling.efficiency import Usage, measure
+from hpc_tune.storage.hdf5 import staged
+
+_SPARK_POINTS = 30
+
+
+def write_report(run: Path, out: Path | None = None) -> Path:
+    history = History(run)
+    out = out or history.run.path / "report.html"
+    page = run_page(*gather(history))
+    try:
+        with staged(out.parent) as temporary:
+            temporary.write_text(page, encoding="utf-8", errors="backslashreplace")
+            temporary.rename(out)
+    except OSError as error:
+        raise InputError(f"{out}: {error.strerror}; name another file with --out") from None
+    return out
+
+
+def gather(history: History) -> tuple[dict[str, Any], Drawing]:
+    """The page's words and tables, and what its plots draw."""
+    experiment, state, best = history.experiment, history.stored.state, history.best
+    rules = experiment.rules
+    usage = measure(history.records, None if rules.population else rules.concurrent)
+    stays = accounts.stays(history.records)
+    nodes = _nodes(history, stays, usage)
+    drawing = _drawing(history, stays, usage)
+    names = [".".join(k) for k, d in experiment.domains.items() if not isinstance(d, Constant)]
+    failures = [r for r in history.records if r["kind"] == "failure"]
+    prices = [node["cost"] for node in nodes]
+    facts = {
+        "name": history.run.path.name,
+        "state": read_status(history.run)["state"],
+        "as_of": _stamp(max((r["ended"] for r in history.slices), default=None)),
+        "experiment": experiment,
+        "settings": json.dumps(history.stored.session["experiment"], indent=2, ensure_ascii=False),
+        "counts": Counter(state["counts"]),
+        "best": best,
+        "usage": usage,
+        "names": names,
+        "schedule": [
+            (stretch, _settings(history, stretch.segment.config)) for stretch in history.lineage
+        ],
+        "nodes": nodes,
+        "node_hours": sum(node["hours"] for node in nodes),
+        "cost": sum(prices) if prices and None not in prices else None,
+        "failures": Counter(r["error"] for r in failures).most_common(),
+        "table": _trials(history, names),
+    }
+    return facts, drawing
+
+
+def _stamp(moment: float | None) -> str:
+    return "" if moment is None else time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(moment))
+
+
+def _settings(history: History, config: dict[str, Any]) -> list[Any]:
+    domains = history.experiment.domains
+    return [lookup(config, key) for key, d in domains.items() if not isinstance(d, Constant)]
+
+
+def _drawing(history: History, stays: list[accounts.Stay], usage: Usage) -> Drawing:
+    rules = history.experiment.rules
+    curves: defaultdict[int, defaultdict[str, Points]] = defaultdict(lambda: defaultdict(list))
+    winner: defaultdict[str, Points] = defaultdict(list)
+    ends: dict[int, int] = {}
+    for r, step, metrics in history.results():
+        ends[r["segment"]] = step
+        on_lineage = history.on_lineage(r["segment"], step)
+        for name, value in metrics.items():
+            curves[r["segment"]][name].append((step, value))
+            if on_lineage:
+                winner[name].append((step, value))
+    won = {stretch.segment.id: stretch.end for stretch in history.lineage}
+    threads = {
+        number: Thread(
+            segment.trial,
+            segment.parent.id if segment.parent else None,
+            segment.start,
+            ends[number],
+            won.get(number),
+            curves[number],
+            _settings(history, segment.config),
+        )
+        for number, segment in history.segments.items()
+        if number in ends
+    }
+    parameters = [
+        Parameter(".".join(key), isinstance(d, Range), isinstance(d, Range) and d.log)
+        for key, d in history.experiment.domains.items()
+        if not isinstance(d, Constant)
+    ]
+    # The clock stands still while no worker is present, as before a resume.
+    busy = [(r["sent"], r["ended"]) for r in history.slices]
+    spans = np.array(accounts.merged([*busy, *(stay.span for stay in stays)]) or [(0.0, 0.0)])
+    passed = np.concatenate([[0], np.cumsum(spans[:, 1] - spans[:, 0])]).repeat(2)[1:-1]
+    edges = spans.ravel()
+
+    def clock(moment: float) -> float:
+        return float(np.interp(moment, edges, passed))
+
+    trials = history.stored.state["trials"]
+    lags = accounts.staleness(history.records, trials, rules.interval) if rules.population else []
+    workers = {stay.worker for stay in stays} | {r["worker"] for r in history.slices}
+    return Drawing(
+        metric=history.experiment.metric,
+        threads=threads,
+        winner={name: sorted(points) for name, points in winner.items()},
+        parameters=parameters,
+        population=rules.population,
+        bound=rules.staleness,
+        workers=sorted(workers, key=lambda worker: (-usage.speeds.get(worker, 0), worker)),
+        stays=[(stay.worker, clock(stay.span[0]), clock(stay.span[1])) for stay in stays],
+        slices=[
+            (r["worker"], clock(r["sent"]), clock(r["ended"]), r["trial"]) for r in history.slices
+        ],
+        staleness=[(clock(moment), ahead, gap) for moment, ahead, gap in lags],
+        shares=accounts.shares(history.slices, usage),
+    )
+
+
+def _nodes(history: History, stays: list[accounts.Stay], usage: Usage) -> list[dict[str, Any]]:
+    """Fastest first, by what a worker there did in this run."""
+    probed = {node["node"]: node for node in history.ranking.get("nodes", [])}
+    prices = {g["partition"]: g["price"] for g in history.stored.session["profile"]["workers"]}
+    steps: Counter[str] = Counter()
+    seconds: defaultdict[str, float] = defaultdict(float)
+    for r in history.slices:
+        steps[r["worker"]] += len(r["values"])
+        seconds[r["worker"]] += sum(r["step_seconds"])
+    own = defaultdict(list)
+    for stay in stays:
+        own[stay.host, stay.group].append(stay)
+    nodes = []
+    for (host, group), held in accounts.node_seconds(stays).items():
+        workers = {stay.worker for stay in own[host, group]}
+        speeds = [usage.speeds[worker] for worker in workers if worker in usage.speeds]
+        present = sum(stay.span[1] - stay.span[0] for stay in own[host, group])
+        probes, price = probed.get(host, {}), prices.get(group)
+        nodes.append(
+            {
+                "node": host,
+                "partition": group,
+                "workers": len(workers),
+                "speed": sum(speeds) / len(speeds) if speeds else None,
+                "probed": probes.get("speed"),
+                "reasons": probes.get("reasons", []),
+                "steps": sum(steps[worker] for worker in workers),
+                "use": min(1, sum(seconds[w] for w in workers) / present) if present else None,
+                "hours": held / 3600,
+                "cost": None if price is None else price * held / 3600,
+            }
+        )
+    return sorted(nodes, key=lambda node: -(node["speed"] or 0))
+
+
+def _trials(history: History, names: list[str]) -> dict[str, Any]:
+    """Plain rows for the page's script, which draws only those on show."""
+    experiment = history.experiment
+    merit = experiment.rules.merit
+    values = defaultdict(list)
+    for r in history.slices:
+        if not r["repeated"]:
+            values[r["trial"]] += r["values"]
+    clones = Counter(s.trial for s in history.segments.values() if s.parent)
+    rows = []
+    for trial in sorted(history.stored.state["trials"], key=lambda t: -merit(t["value"])):
+        own = values[trial["id"]]
+        config = _settings(history, history.segments[trial["segment"]].config)
+        cells = [trial["id"], trial["status"], trial["reached"], trial["value"]]
+        cells += [max(own, key=merit, default=None), *[clones[trial["id"]]] * bool(clones)]
+        picks = np.linspace(0, len(own) - 1, min(len(own), _SPARK_POINTS)).round()
+        spark = [float(f"{own[int(i)]:.4g}") for i in picks]
+        rows.append([[_cell(cell) for cell in (*cells, *config)], finite(spark)])
+    extreme = "highest" if experiment.rules.maximise else "lowest"
+    columns = ["trial", "state", "step", f"latest {experiment.metric}", extreme]
+    return {"columns": [*columns, *["times cloned"] * bool(clones), *names], "rows": rows}
+
+
+def _cell(value: Any) -> Any:
+    """What JavaScript shows as it is."""
+    if isinstance(value, float):
+        return value if math.isfinite(value) else str(value)
+    if value is None or isinstance(value, str):
+        return value
+    plain = type(value) is int and abs(value) < 2**53
+    return value if plain else json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,79 @@
+"""The files that `init` writes."""
+
+import shlex
+import sys
+from dataclasses import dataclass, field
+from importlib import resources
+from pathlib import Path
+
+from hpc_tune.cluster import slurm
+from hpc_tune.core.errors import InputError
+
+
+@dataclass
+class Example:
+    files: dict[str, str]
+    remarks: list[str] = field(default_factory=list)
+
+
+def write_example(folder: Path) -> Example:
+    templates = resources.files("hpc_tune") / "templates"
+    names = "experiment.yaml", "train.py"
+    example = Example({name: (templates / name).read_text() for name in names})
+    if slurm.available():
+        try:
+            example.files["profile.yaml"] = _profile(example.remarks)
+        except slurm.SlurmError as error:
+            example.remarks.append(f"no profile is written, as Slurm said: {_one_line(error)}")
+        else:
+            script = (templates / "launch.sbatch").read_text()
+            own = f"default_python={shlex.quote(sys.executable)}"
+            example.files["launch.sbatch"] = script.replace("default_python=python", own)
+    try:
+        if there := [name for name in example.files if (folder / name).exists()]:
+            raise InputError(f"{folder / there[0]}: already exists; give `init` a new folder")
+        folder.mkdir(parents=True, exist_ok=True)
+        for name, text in example.files.items():
+            (folder / name).write_text(text, encoding="utf-8")
+    except OSError as error:
+        raise InputError(f"{error.filename}: {error.strerror}; give `init` a new folder") from None
+    return example
+
+
+def _profile(remarks: list[str]) -> str:
+    from hpc_tune.cluster.submit import Submitter, complete, sbatch_options
+    from hpc_tune.config import Group, Profile
+    from hpc_tune.site.choice import Choice, choose, worker_group
+    from hpc_tune.site.offers import offers, read_user
+    from hpc_tune.site.profile_text import profile_text
+
+    def refusal(group: Group) -> str:
+        try:
+            (filled,) = complete(Profile(workers=[group])).workers
+            Submitter(Path("/tmp"), "hpc-tune-init", sbatch_options(filled)).check()
+        except InputError as error:
+            return _one_line(error)
+        return ""
+
+    slurm.call("scontrol", "ping", timeout=20)  # it fails sooner than other questions do
+    partitions, user = slurm.partitions(), read_user()
+    if not partitions:
+        raise slurm.SlurmError("there are no partitions")
+    found = offers(partitions.values(), slurm.nodes(), user)
+    choice = choose(found, user.accounts, refusal)
+    if not choice.workers:
+        choice = Choice(None, [worker_group(max(found, key=lambda o: o.partition.default))])
+    used = {group.partition for group in (choice.head, *choice.workers) if group}
+    for offer in found:
+        if offer.name in used and offer.obstacle:
+            remarks.append(
+                f"profile.yaml needs an edit: it uses {offer.name}, but {offer.obstacle}"
+            )
+        elif offer.name in used and offer.preempts:
+            remarks.append(f"jobs in {offer.name} preempt those in {', '.join(offer.preempts)}")
+    return profile_text(found, choice)
+
+
+def _one_line(error: Exception) -> str:
+    lines = (line.removeprefix("sbatch: error: ").strip() for line in str(error).splitlines())
+    return "; ".join(filter(None, lines))

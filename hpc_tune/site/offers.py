@@ -1,0 +1,128 @@
+"""What each partition offers this user, and what speaks against it."""
+
+import contextlib
+import getpass
+import grp
+import os
+import re
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field
+
+from hpc_tune.cluster import slurm
+
+_MEBIBYTES = {"k": 2**-10, "m": 1, "g": 2**10, "t": 2**20, "p": 2**30}
+
+
+@dataclass(frozen=True)
+class User:
+    groups: Collection[str] = ()
+    accounts: list[str] = field(default_factory=list)
+    # What each QOS limits, in sacctmgr's words, such as {"MaxWall": "02:00:00"}.
+    limits: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
+
+
+@dataclass
+class Offer:
+    partition: slurm.Partition
+    nodes: list[slurm.Node]  # those that are up
+    limits: Mapping[str, str]
+    obstacle: str = ""  # why it cannot be used
+    preempts: list[str] = field(default_factory=list)
+    account: str | None = None
+
+    @property
+    def name(self) -> str:
+        return self.partition.name
+
+    @property
+    def hosts(self) -> set[str]:
+        return {node.name for node in self.nodes}
+
+    @property
+    def has_gpus(self) -> bool:
+        """Most of its nodes have; a few among many would mean a long wait."""
+        return 2 * sum(any(node.gpus.values()) for node in self.nodes) > len(self.nodes)
+
+    @property
+    def max_seconds(self) -> float | None:
+        bounds = self.partition.max_seconds, slurm.parse_time(self.limits.get("MaxWall", ""))
+        return min(filter(None, bounds), default=None)
+
+    def billing(self, cpus: int, mem: int, gpus: int) -> float:
+        """The units that Slurm bills for that much of a node: by default, its cores."""
+        weights = self.partition.fields.get("TRESBillingWeights", "").lower()
+        terms = re.findall(r"([^,=]+)=(\d*\.?\d+)([kmgtp]?)", weights)
+        units: dict[str, float] = {}
+        for name, weight, unit in terms:
+            kind = "gres/gpu" if name.startswith("gres/gpu:") else name
+            per = _MEBIBYTES[unit or "m"] if kind == "mem" else 1
+            units[kind] = max(units.get(kind, 0), float(weight) / per)
+        amounts = {"cpu": cpus, "mem": mem, "gres/gpu": gpus, "node": 1}
+        return sum(n * units.get(kind, 0) for kind, n in amounts.items()) if units else cpus
+
+
+def read_user() -> User:
+    groups = set()
+    for number in {os.getgid(), *os.getgroups()}:
+        with contextlib.suppress(KeyError):
+            groups.add(grp.getgrgid(number).gr_name)
+    keys = "MaxWall", "MaxJobsPU", "MaxTRESPU"
+    try:
+        own = _accounting("assoc", f"user={getpass.getuser()}", "format=Account")
+        rows = _accounting("qos", f"format=Name,{','.join(keys)}")
+    except slurm.SlurmError:  # the site keeps no accounts, or does not show them
+        return User(groups)
+    limits = {row[0]: {k: v for k, v in zip(keys, row[1:], strict=False) if v} for row in rows}
+    return User(groups, list(dict.fromkeys(row[0] for row in own)), limits)
+
+
+def _accounting(*question: str) -> list[list[str]]:
+    answer = slurm.call("sacctmgr", "--noheader", "--parsable2", "show", *question, timeout=10)
+    return [line.split("|") for line in answer.splitlines() if line]
+
+
+def offers(
+    partitions: Collection[slurm.Partition], nodes: Iterable[slurm.Node], user: User
+) -> list[Offer]:
+    members: dict[str, list[slurm.Node]] = {p.name: [] for p in partitions}
+    for node in nodes:
+        members.setdefault(node.partition, []).append(node)
+    hosts = {name: {node.name for node in own} for name, own in members.items()}
+    found = []
+    for partition in partitions:
+        up = [node for node in members[partition.name] if node.usable]
+        victims = [
+            other.name
+            for other in partitions
+            if _yields(other)
+            and _tier(other) < _tier(partition)
+            and hosts[other.name] & hosts[partition.name]
+        ]
+        limits = user.limits.get(partition.fields.get("QoS", ""), {})
+        found.append(Offer(partition, up, limits, _obstacle(partition, up, user), victims))
+    return found
+
+
+def _yields(partition: slurm.Partition) -> bool:
+    return partition.preemptible or "SUSPEND" in partition.fields.get("PreemptMode", "")
+
+
+def _tier(partition: slurm.Partition) -> int:
+    return int(partition.fields.get("PriorityTier", 1))
+
+
+def _obstacle(partition: slurm.Partition, up: list[slurm.Node], user: User) -> str:
+    fields = partition.fields
+    allowed = fields.get("AllowGroups", "ALL")
+    least = fields.get("MinNodes", "0")
+    obstacles = {
+        f"it is {fields.get('State', 'UP').lower()}": fields.get("State", "UP") != "UP",
+        "none of its nodes is up": not up,
+        "it is hidden": fields.get("Hidden") == "YES",
+        "only root may submit to it": fields.get("RootOnly") == "YES",
+        "it needs a reservation": fields.get("ReqResv") == "YES",
+        f"it is for the groups {allowed}": not {"ALL", *user.groups} & set(allowed.split(",")),
+        f"its jobs take at least {least} nodes; set nodes_per_job": least.isdigit()
+        and int(least) > 1,
+    }
+    return next((words for words, holds in obstacles.items() if holds), "")
