@@ -1,5 +1,19 @@
 """Hyperparameter tuning on Slurm clusters whose nodes differ in speed and come and go."""
 
-from hpc_tune.core.context import context
+from typing import TYPE_CHECKING, Any
 
-__all__ = ["context"]
+from hpc_tune.core.context import context
+from hpc_tune.core.errors import InputError, RunError
+
+if TYPE_CHECKING:
+    from hpc_tune.api import Result, run
+
+__all__ = ["InputError", "Result", "RunError", "context", "run"]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in ("Result", "run"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from hpc_tune import api
+
+    return getattr(api, name)

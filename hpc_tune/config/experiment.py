@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -24,10 +25,19 @@ from hpc_tune.config.schema import (
     one_of,
 )
 from hpc_tune.core.model import Rules
-from hpc_tune.core.space import Choice, Space
+from hpc_tune.core.space import Choice, Range, Space
 
-POPULATION_METHODS = ("pbt",)
-METHODS = (*POPULATION_METHODS, "random")
+POPULATION_METHODS = ("pbt", "pb2")
+METHODS = (*POPULATION_METHODS, "asha", "random", "grid", "optuna")
+MOST_TRIALS = 1_000_000
+_READ_BY = {
+    "quantile_fraction": POPULATION_METHODS,
+    "resample_probability": POPULATION_METHODS,
+    "perturbation_factors": ("pbt",),
+    "grace_period": ("asha",),
+    "reduction_factor": ("asha",),
+    "brackets": ("asha",),
+}
 
 
 def _staleness(value: Any) -> int | None:
@@ -56,6 +66,22 @@ class SearchSettings(Settings):
     perturbation_factors: list[Annotated[Number, Field(gt=0)]] = Field(
         default=[1.2, 0.8], min_length=1
     )
+    grace_period: Count | None = None
+    reduction_factor: Annotated[Number, Field(gt=1)] = 4
+    brackets: Count = 1
+    python: str | None = None  # code that was given to `hpc_tune.run`, pickled
+
+    @model_validator(mode="after")
+    def _keys_fit_the_method(self) -> Self:
+        for key, methods in _READ_BY.items():
+            given = getattr(self, key) != SearchSettings.model_fields[key].default
+            if given and self.method not in methods:
+                users = " and ".join(methods)
+                raise MisfitError((key,), f"is for {users}, not {self.method}; remove it")
+        if self.grace_period and self.interval and self.grace_period % self.interval:
+            message = f"must be a multiple of interval, {self.interval}; or leave interval out"
+            raise MisfitError(("grace_period",), message)
+        return self
 
 
 class CheckpointSettings(Settings):
@@ -86,7 +112,7 @@ class Experiment(File):
     trainable: Annotated[Text, AfterValidator(_trainable)]
     metric: Text
     mode: Annotated[str, BeforeValidator(one_of("max", "min"))]
-    trials: Annotated[Count, Field(le=1_000_000)] = 8
+    trials: Annotated[Count, Field(le=MOST_TRIALS)] = 8
     steps: Count
     seed: Whole = 0
     space: Annotated[dict[str, Any], AfterValidator(lambda space: spaces.normalise(space))] = {}
@@ -105,16 +131,41 @@ class Experiment(File):
 
     @model_validator(mode="after")
     def _grid_fits(self) -> Self:
-        grids = (d for d in self.domains.values() if isinstance(d, Choice) and d.grid)
-        points = math.prod(len(d.values) for d in grids)
+        method = self.search.method
+        axes = {k: len(d.values) for k, d in self.domains.items() if getattr(d, "grid", False)}
+        points = math.prod(axes.values())
+        if method == "optuna" and axes:
+            raise MisfitError(("space", *next(iter(axes))), "optuna takes no grid; use choice")
+        if method == "grid" and not axes:
+            message = "a grid search needs at least one {grid: [a, b]} or {choice: [a, b]}"
+            raise MisfitError(("space",), message)
+        if points > MOST_TRIALS:
+            message = f"its grid has {points:,} points, over {MOST_TRIALS:,}; search it at random"
+            raise MisfitError(("space",), message)
+        if method == "grid" and "trials" not in self.model_fields_set:
+            self.__dict__["trials"] = points
         if points > self.trials:
             message = f"the space's grid has {points} points; set trials to at least that"
             raise MisfitError(("trials",), message)
         return self
 
+    @model_validator(mode="after")
+    def _method_fits(self) -> Self:
+        search, domains = self.search, self.domains.values()
+        if search.method == "pb2" and not any(isinstance(d, Range) and d.mutate for d in domains):
+            message = "pb2 needs a range that may mutate, such as {uniform: [0, 1]}; or use pbt"
+            raise MisfitError(("space",), message)
+        if search.grace_period and search.grace_period > self.steps:
+            message = f"is above steps, {self.steps}, so no trial could be stopped; lower it"
+            raise MisfitError(("search", "grace_period"), message)
+        return self
+
     @cached_property
     def domains(self) -> Space:
-        return spaces.domains(self.space)
+        found = spaces.domains(self.space)
+        if self.search.method != "grid":
+            return found
+        return {k: replace(d, grid=True) if isinstance(d, Choice) else d for k, d in found.items()}
 
     @cached_property
     def rules(self) -> Rules:
@@ -122,7 +173,7 @@ class Experiment(File):
         return Rules(
             trials=self.trials,
             steps=self.steps,
-            interval=self.search.interval or max(1, self.steps // 10),
+            interval=self.search.interval or self.search.grace_period or max(1, self.steps // 10),
             staleness=self.staleness if population else None,
             population=population,
             maximise=self.mode == "max",

@@ -6,9 +6,10 @@ from typing import Any
 from hpc_tune.config import values
 from hpc_tune.config.schema import MisfitError
 from hpc_tune.core.errors import suggest
-from hpc_tune.core.space import Choice, Constant, Domain, Key, Range
+from hpc_tune.core.space import Choice, Constant, Domain, Drawn, Key, Range
 
 KINDS = "uniform", "loguniform", "randint", "lograndint", "choice", "grid", "constant"
+DRAWN = "<python>"  # written by `hpc_tune.run` alone
 
 
 def normalise(space: dict[str, Any], key: Key = ()) -> dict[str, Any]:
@@ -49,7 +50,7 @@ def domains(space: dict[str, Any], key: Key = ()) -> dict[Key, Domain]:
 def _kind(entry: dict[str, Any]) -> str | None:
     """The distribution that a mapping names, or None if it is a group of hyperparameters."""
     names = [name for name in entry if name != "mutate"]
-    if kinds := [name for name in names if name in KINDS]:
+    if kinds := [name for name in names if name in (*KINDS, DRAWN)]:
         if other := [name for name in names if name != kinds[0]]:
             raise ValueError(
                 f'unknown key "{other[0]}" beside {kinds[0]}; only "mutate" goes there'
@@ -73,6 +74,8 @@ def _normalise_domain(kind: str, entry: dict[str, Any]) -> dict[str, Any]:
     flags = {"mutate": values.boolean(entry["mutate"])} if "mutate" in entry else {}
     if kind == "constant":
         return {kind: values.constant(given)}
+    if kind == DRAWN:
+        return {kind: None, **flags}
     if kind in ("choice", "grid"):
         if not isinstance(given, list | tuple) or not given:
             raise ValueError(f"{kind} needs a list of at least one value, got {values.show(given)}")
@@ -92,6 +95,8 @@ def _normalise_domain(kind: str, entry: dict[str, Any]) -> dict[str, Any]:
 def _domain(kind: str, given: Any, mutate: bool) -> Domain:
     if kind == "constant":
         return Constant(given)
+    if kind == DRAWN:
+        return Drawn(mutate)
     if kind in ("choice", "grid"):
         return Choice(tuple(given), grid=kind == "grid", mutate=mutate)
     integer = kind.endswith("int")

@@ -53,18 +53,31 @@ class Range:
         return round(value) if self.integer else float(value)
 
 
-Domain = Constant | Choice | Range
+@dataclass(frozen=True)
+class Drawn:
+    """Its values come from code that was given to `hpc_tune.run`, which fills them in."""
+
+    mutate: bool = True
+
+    def sample(self, rng: Random) -> None:
+        return None
+
+
+Domain = Constant | Choice | Range | Drawn
 Space = Mapping[Key, Domain]
 
 
 def nest(values: Mapping[Key, Any]) -> Config:
     config: Config = {}
     for key, value in values.items():
-        branch = config
-        for part in key[:-1]:
-            branch = branch.setdefault(part, {})
-        branch[key[-1]] = value
+        assign(config, key, value)
     return config
+
+
+def assign(config: Config, key: Key, value: Any) -> None:
+    for part in key[:-1]:
+        config = config.setdefault(part, {})
+    config[key[-1]] = value
 
 
 def lookup(config: Config, key: Key) -> Any:

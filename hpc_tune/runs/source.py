@@ -1,16 +1,20 @@
 """The copy of the user's Python source that a run trains with, and the check of its trainable."""
 
 import ast
+import importlib.util
+import json
 import os
 import shutil
 import subprocess
 import sys
 from collections import deque
 from pathlib import Path
+from typing import Any
 
 from hpc_tune.config import Experiment
+from hpc_tune.core import parcel
 from hpc_tune.core.errors import InputError, suggest
-from hpc_tune.runtime.loading import as_trainable, check_methods, import_trainable
+from hpc_tune.runtime.loading import as_trainable, check_methods, import_trainable, is_for_tune
 
 MOST_BYTES = 20 * 2**20
 MOST_ENTRIES = 20_000  # looked at, nearest first, so that a data set does not hold up a launch
@@ -55,6 +59,8 @@ def copy_source(folder: Path, files: list[Path], target: Path) -> None:
     for file in files:
         (draft / file).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(folder / file, draft / file)
+    if (target / parcel.TRAINABLE_FILE).exists():  # it has no source to be refreshed from
+        shutil.copyfile(target / parcel.TRAINABLE_FILE, draft / parcel.TRAINABLE_FILE)
     if target.exists():
         target.rename(old)
     draft.rename(target)
@@ -69,11 +75,26 @@ def edited_since(folder: Path, copy: Path) -> list[Path]:
 def check_trainable(experiment: Experiment, folder: Path) -> None:
     """By reading the file where that settles it, as importing torch on a login node is slow."""
     target, _, name = experiment.trainable.rpartition(":")
+    if experiment.search.method == "optuna" and not importlib.util.find_spec("optuna"):
+        raise experiment.error(("search", "method"), "needs Optuna; pip install optuna")
+    if target == parcel.PYTHON:  # `hpc_tune.run` has checked the object itself
+        return
     try:
         if not (target.endswith(".py") and _check_text(folder, target, name)):
             _check_by_import(experiment, folder)
     except InputError as error:
         raise experiment.error(("trainable",), str(error)) from None
+
+
+def check_object(found: Any, experiment: Experiment, folder: Path) -> None:
+    hosted = as_trainable(found, experiment.trainable)
+    if experiment.rules.population and is_for_tune(found):
+        from hpc_tune.runtime.hosting import cannot_evolve
+        from hpc_tune.tune.trainables import never_moves
+
+        if obstacle := never_moves(hosted, found, folder):
+            method, interval = experiment.search.method, experiment.rules.interval
+            raise InputError(cannot_evolve(obstacle, method, interval))
 
 
 def _check_text(folder: Path, file: str, name: str) -> bool:
@@ -98,8 +119,9 @@ def _check_text(folder: Path, file: str, name: str) -> bool:
 
 
 def _check_by_import(experiment: Experiment, folder: Path) -> None:
-    command = [sys.executable, "-B", "-P", "-m", __name__, experiment.trainable, str(folder)]
-    done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    command = [sys.executable, "-B", "-P", "-m", __name__, str(folder)]
+    settings = json.dumps(experiment.dump())
+    done = subprocess.run(command, input=settings, capture_output=True, text=True, errors="replace")
     if done.returncode == _REFUSED:
         raise InputError(done.stderr.strip().splitlines()[-1])
 
@@ -107,11 +129,11 @@ def _check_by_import(experiment: Experiment, folder: Path) -> None:
 _REFUSED = 42
 
 
-def _import_and_judge(reference: str, folder: Path) -> None:
+def _import_and_judge(experiment: Experiment, folder: Path) -> None:
     """Any other failure is left to the workers: their nodes may have what this one lacks."""
-    target = reference.rpartition(":")[0]
+    target = experiment.trainable.rpartition(":")[0]
     try:
-        as_trainable(import_trainable(reference, folder, folder), reference)
+        check_object(import_trainable(experiment.trainable, folder, folder), experiment, folder)
     except ModuleNotFoundError as error:
         if f"{target}.".startswith(f"{error.name}."):
             print(f'\nno module "{error.name}"; install it, or name a .py file', file=sys.stderr)
@@ -122,4 +144,4 @@ def _import_and_judge(reference: str, folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    _import_and_judge(sys.argv[1], Path(sys.argv[2]))
+    _import_and_judge(Experiment.model_validate(json.load(sys.stdin)), Path(sys.argv[1]))

@@ -12,9 +12,11 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from hpc_tune.core import parcel
 from hpc_tune.core.errors import InputError, suggest
 
 METHODS = "configure", "step", "state_dict", "load_state_dict"
+in_trainable_process = False  # where `hpc_tune.run` at a module's top level must not start a run
 
 
 class _FrozenSource:
@@ -45,11 +47,15 @@ class _FrozenSource:
 
 def import_trainable(reference: str, folder: Path, copy: Path) -> Any:
     """Also makes `folder` the working directory, where it still exists."""
+    global in_trainable_process
+    in_trainable_process = True
     target, _, name = reference.rpartition(":")
     os.chdir(folder if folder.is_dir() else copy)
     source = _FrozenSource(folder, copy)
     sys.meta_path.insert(sys.meta_path.index(PathFinder), source)
     sys.path[:0] = [str(copy), str(folder)]
+    if target == parcel.PYTHON:
+        return parcel.unwrap((copy / parcel.TRAINABLE_FILE).read_bytes())
     if target.endswith(".py"):
         module = _import_file(Path(os.path.normpath(folder / target)), source, folder, copy)
     else:
@@ -57,7 +63,7 @@ def import_trainable(reference: str, folder: Path, copy: Path) -> Any:
     try:
         return reduce(getattr, name.split("."), module)
     except AttributeError:
-        defined = [key for key, value in vars(module).items() if inspect.isclass(value)]
+        defined = [key for key, value in vars(module).items() if callable(value)]
         hint = f"; {suggest(name, defined)}" if defined else ""
         raise InputError(f'{target} defines no "{name}"{hint}') from None
 
@@ -86,9 +92,26 @@ def check_methods(name: str, present: Sequence[str]) -> None:
         raise InputError(f"{name} lacks {lacks}; a trainable has {', '.join(METHODS)}")
 
 
+def is_for_tune(found: Any) -> bool:
+    if inspect.isclass(found):
+        return any(base.__module__.startswith("ray.tune.") for base in found.__mro__)
+    return callable(found)
+
+
 def as_trainable(found: Any, reference: str) -> Any:
-    """What builds an instance from a config."""
+    """What a Host takes: a class of our own kind, or a Guest for one of Tune's trainables."""
+    if is_for_tune(found):
+        try:
+            from hpc_tune.tune.trainables import as_guest
+        except ImportError as error:
+            raise InputError(
+                f"{reference} is not a class with {', '.join(METHODS)}, so it needs Ray Tune "
+                f"({error}); pip install 'hpc_tune[tune]'"
+            ) from None
+        return as_guest(found, reference.removeprefix(f"{parcel.PYTHON}:"))
     if not inspect.isclass(found):
-        raise InputError(f"{reference} is not a class; a trainable has {', '.join(METHODS)}")
+        raise InputError(
+            f"{reference} is not a class or a function; a trainable has {', '.join(METHODS)}"
+        )
     check_methods(reference, [m for m in METHODS if callable(getattr(found, m, None))])
     return found

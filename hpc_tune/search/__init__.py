@@ -1,18 +1,44 @@
 """What to train: the search methods."""
 
 from hpc_tune.config import Experiment
+from hpc_tune.core import parcel
+from hpc_tune.core.space import Constant, Drawn
+from hpc_tune.search.advised import Advised
 from hpc_tune.search.base import Search
 from hpc_tune.search.pbt import PBT
 
 
 def make_search(experiment: Experiment) -> Search:
-    settings = experiment.search
-    common = experiment.domains, experiment.rules, experiment.seed
-    if settings.method == "pbt":
-        return PBT(
-            *common,
-            quantile_fraction=settings.quantile_fraction,
-            resample_probability=settings.resample_probability,
-            perturbation_factors=settings.perturbation_factors,
-        )
+    search = _method(experiment)
+    if experiment.search.python:
+        search = Advised(search, parcel.from_text(experiment.search.python))
+    return search
+
+
+def _method(experiment: Experiment) -> Search:
+    settings, rules = experiment.search, experiment.rules
+    # The method leaves alone what the user's own code draws.
+    space = {
+        k: Constant(None) if isinstance(d, Drawn) else d for k, d in experiment.domains.items()
+    }
+    common = space, rules, experiment.seed
+    evolution = settings.model_dump(
+        include={"quantile_fraction", "resample_probability", "perturbation_factors"}
+    )
+    match settings.method:
+        case "pbt":
+            return PBT(*common, **evolution)
+        case "pb2":
+            from hpc_tune.search.pb2 import PB2
+
+            return PB2(*common, **evolution)
+        case "asha":
+            from hpc_tune.search.asha import ASHA
+
+            halving = settings.grace_period, settings.reduction_factor, settings.brackets
+            return ASHA(*common, *halving)
+        case "optuna":
+            from hpc_tune.search.tpe import TPE
+
+            return Advised(Search(*common), TPE(space, rules))
     return Search(*common)

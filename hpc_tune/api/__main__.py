@@ -1,0 +1,12 @@
+"""The head of a run that `hpc_tune.run` has begun. A head needs a process of its own."""
+
+import sys
+from pathlib import Path
+
+from hpc_tune.runs.head import Head
+from hpc_tune.runs.session import Session
+from hpc_tune.storage.folder import RunFolder
+
+if __name__ == "__main__":
+    run = RunFolder(Path(sys.argv[1]))
+    Head(run, Session.read(run), lambda status: None).run()

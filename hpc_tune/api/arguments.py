@@ -1,0 +1,114 @@
+"""The arguments of `hpc_tune.run` to an experiment and a profile."""
+
+import os
+import re
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from hpc_tune.config import Experiment, Profile, load_profile
+from hpc_tune.config.document import Document
+from hpc_tune.config.python import guard_lists, plain
+from hpc_tune.core import parcel
+from hpc_tune.core.errors import InputError
+from hpc_tune.runs.source import check_object
+from hpc_tune.runtime.loading import as_trainable, is_for_tune
+from hpc_tune.search import make_search
+
+CALL = "hpc_tune.run()"
+_TUNES_NAMES = {
+    "num_samples": "use trials",
+    "param_space": "use space",
+    "config": "use space",
+    "search_alg": "use searcher",
+    "max_concurrent_trials": "use concurrent",
+    "resources_per_trial": "use resources",
+    "max_failures": "use retries",
+    "time_budget_s": "use stop={'time': seconds}",
+    "storage_path": "use run_dir",
+    "name": "use run_dir",
+    "reuse_actors": "leave it out, as workers always live on",
+    "callbacks": "callbacks are not supported; TensorBoard files are always written",
+    "tune_config": "give its metric, mode and scheduler as arguments",
+    "run_config": "give steps, stop and run_dir as arguments",
+}
+
+
+def read_experiment(
+    trainable: Any, settings: dict[str, Any], scheduler: Any, searcher: Any, folder: Path
+) -> tuple[Experiment, bytes | None]:
+    """Also gives the trainable's parcel, unless it was named."""
+    _refuse_tunes_names(settings)
+    named = isinstance(trainable, str)
+    settings = settings | {"trainable": trainable if named else _reference(trainable)}
+    if not named:
+        as_trainable(trainable, settings["trainable"])
+        settings["resources"] = _resources(trainable, settings.get("resources"))
+    translation = None
+    if scheduler is not None or searcher is not None or "ray.tune" in sys.modules:
+        from hpc_tune.tune.translation import Translation
+
+        translation = Translation(settings, scheduler, searcher)
+        settings = translation.settings
+    data = {key: plain(value, key) for key, value in settings.items()}
+    if isinstance(data.get("space"), dict):
+        data["space"] = guard_lists(data["space"])
+    experiment = Experiment.parse(Document(CALL, data))
+    if translation and (advisor := translation.advisor(experiment)):
+        code = parcel.to_text(_wrap(advisor, "space, scheduler or searcher"))
+        data["search"] = experiment.search.model_dump() | {"python": code}
+        experiment = Experiment.parse(Document(CALL, data))
+        if searcher is None:
+            make_search(experiment).propose(0)  # so that a fault shows here, and not in a job
+    if named:
+        return experiment, None
+    check_object(trainable, experiment, folder)
+    return experiment, _wrap(trainable, "trainable")
+
+
+def read_profile(profile: str | os.PathLike[str] | Mapping[str, Any] | None) -> Profile | None:
+    if isinstance(profile, Mapping):
+        return Profile.parse(Document(f"{CALL}: profile", plain(profile, "profile")))
+    return None if profile is None else load_profile(Path(profile).expanduser())
+
+
+def _refuse_tunes_names(settings: Mapping[str, Any]) -> None:
+    for name in settings:
+        if name in _TUNES_NAMES:
+            raise InputError(f"{CALL}: {name} is Tune's argument; {_TUNES_NAMES[name]}")
+    stop = settings.get("stop") or {}
+    if not isinstance(stop, Mapping) or stop.keys() - {"value", "time"}:
+        raise InputError(
+            f"{CALL}: stop={stop!r} is not supported; give training_iteration as steps, and a "
+            "target or a budget for the whole run as stop={'value': 0.95, 'time': '2h'}"
+        )
+
+
+def _reference(trainable: Any) -> str:
+    name = getattr(getattr(trainable, "func", trainable), "__name__", type(trainable).__name__)
+    return parcel.PYTHON + ":" + re.sub(r"\W", "", name)
+
+
+def _resources(trainable: Any, given: Any) -> Any:
+    if given is not None or not is_for_tune(trainable):
+        return given
+    from hpc_tune.tune.trainables import resources_of
+
+    return resources_of(trainable)
+
+
+def _wrap(value: Any, what: str) -> bytes:
+    try:
+        if "ray.tune" in sys.modules:
+            from hpc_tune.tune.private import pickled
+
+            return parcel.wrap(pickled(value))
+        from ray import cloudpickle
+
+        return parcel.wrap(cloudpickle.dumps(value))  # type: ignore[no-untyped-call]
+    except Exception as error:
+        raise InputError(
+            f"{CALL}: the {what} cannot be sent to other processes: {error}; "
+            "create open files, locks and connections inside the code that uses them"
+        ) from error

@@ -1,0 +1,70 @@
+"""What a run has found, for Python."""
+
+import os
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from hpc_tune.results.history import History, flat
+from hpc_tune.tune.checkpoints import is_tune
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+@dataclass(frozen=True)
+class Best:
+    id: int
+    step: int
+    value: float | None
+    config: dict[str, Any]
+
+
+class Result:
+    """A run's newest snapshot, from its folder. The run may have been launched in any way."""
+
+    def __init__(self, run_dir: str | os.PathLike[str]) -> None:
+        self._history = History(Path(run_dir).expanduser())
+        self.run_dir: Path = self._history.run.path
+        self.state: str = self._history.stored.state["state"]
+
+    @property
+    def best(self) -> Best:
+        """The best checkpoint's trial, step, metric and config."""
+        best = self._history.require_best()
+        return Best(best.segment.trial, best.step, best.value, best.segment.config)
+
+    @cached_property
+    def checkpoint(self) -> Any:
+        """What `state_dict` returned at the best step, or for a Tune trainable a tune.Checkpoint.
+
+        None if nothing was saved at that step.
+        """
+        best, stored = self._history.require_best(), self._history.stored
+        if best.id not in stored.archived:
+            return None
+        state = stored.load_checkpoint(best.id)
+        if not is_tune(state):
+            return state
+        from hpc_tune.tune.classes import as_checkpoint
+
+        return as_checkpoint(state, self.run_dir / "checkpoints" / best.id)
+
+    @cached_property
+    def dataframe(self) -> "pd.DataFrame":
+        """A row for each step of each trial: trial, step, worker, the metrics and config/KEY."""
+        import pandas as pd
+
+        configs = {n: flat(s.config, "config/") for n, s in self._history.segments.items()}
+        rows = []
+        for record, step, metrics in self._history.results():
+            own = {"trial": record["trial"], "step": step, "worker": record["worker"]}
+            named = {f"metric/{k}" if k in own else k: value for k, value in metrics.items()}
+            rows.append(own | named | configs[record["segment"]])
+        rows.sort(key=lambda row: (row["trial"], row["step"]))
+        return pd.DataFrame(rows, columns=None if rows else ["trial", "step", "worker"])
+
+    def __repr__(self) -> str:
+        best = self.best if self._history.best else None
+        return f"Result({str(self.run_dir)!r}, state={self.state!r}, best={best})"

@@ -1,0 +1,30 @@
+"""A source of configs that knows nothing of checkpoints, generations or nodes."""
+
+from typing import Any
+
+from hpc_tune.core.model import Trial
+from hpc_tune.core.space import Config
+
+
+class Advisor:
+    """By itself it changes nothing. It may change the configs that it is given in place."""
+
+    def propose(self, trial: int, config: Config, seed: int) -> Config | None:
+        """A new trial's config, from a random one; None for nothing until another trial ends."""
+        return config
+
+    def explore(self, config: Config, seed: int) -> Config:
+        """A clone's config, from the one that the method has mutated."""
+        return config
+
+    def record(self, trial: Trial) -> None:
+        """The trial has ended a generation."""
+
+    def finish(self, trial: Trial) -> None:
+        """The trial is done or has failed. After a resume it may be so a second time."""
+
+    def dump(self) -> Any:
+        """The state, fit for JSON."""
+
+    def load(self, state: Any) -> None:
+        """The reverse of `dump`."""

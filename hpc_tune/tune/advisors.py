@@ -1,0 +1,120 @@
+"""Configs from Tune's searchers, and from the parts of its spaces that YAML cannot spell."""
+
+import contextlib
+import copy
+import random
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from ray import tune
+from ray.tune.search import Searcher
+from ray.tune.search.variant_generator import generate_variants
+
+from hpc_tune.config.python import plain
+from hpc_tune.core import parcel
+from hpc_tune.core.advisor import Advisor
+from hpc_tune.core.errors import InputError
+from hpc_tune.core.model import Trial
+from hpc_tune.core.space import Config, Key, assign, lookup
+from hpc_tune.tune import private
+
+
+@dataclass
+class Draws(Advisor):
+    first: dict[Key, Any] = field(default_factory=dict)  # what a new trial's values come from
+    later: dict[Key, Any] = field(default_factory=dict)  # and a clone's, when it resamples
+    resample_probability: float = 0.25
+    perturbation_factors: Sequence[float] = (1.2, 0.8)
+    custom_explore: Callable[[Config], Config] | None = None
+
+    def propose(self, trial: int, config: Config, seed: int) -> Config:
+        with _seeded(seed):
+            return _resolve(config, self.first)
+
+    def explore(self, config: Config, seed: int) -> Config:
+        config = copy.deepcopy(config)  # its constants are the donor's own objects
+        with _seeded(seed):
+            for key, source in self.later.items():
+                value = lookup(config, key)
+                if random.random() < self.resample_probability or type(value) not in (int, float):
+                    config = _resolve(config, {key: source})
+                else:
+                    changed = value * random.choice(self.perturbation_factors)
+                    assign(config, key, round(changed) if isinstance(value, int) else changed)
+            if self.custom_explore:
+                config = self.custom_explore(config)
+        if not isinstance(config, dict):
+            raise InputError(f"custom_explore_fn must return the config, not {config!r}")
+        return dict(plain(config, "config"))
+
+
+@dataclass
+class Searching(Advisor):
+    searcher: Searcher
+    metric: str
+    exhausted: bool = False
+    completed: set[int] = field(default_factory=set)
+
+    def propose(self, trial: int, config: Config, seed: int) -> Config | None:
+        if self.exhausted:
+            return None
+        with _seeded(seed):
+            suggestion: Any = self.searcher.suggest(_name(trial))
+        self.exhausted = suggestion == Searcher.FINISHED
+        if suggestion is None or self.exhausted:
+            return None
+        return _merge(config, plain(suggestion, "the searcher's config"))
+
+    def record(self, trial: Trial) -> None:
+        if trial.id not in self.completed:
+            self.searcher.on_trial_result(_name(trial.id), self._result(trial))
+
+    def finish(self, trial: Trial) -> None:
+        if trial.id not in self.completed:
+            self.completed.add(trial.id)
+            result = self._result(trial) | {"done": True} if trial.status == "done" else None
+            self.searcher.on_trial_complete(_name(trial.id), result, error=result is None)
+
+    def dump(self) -> str:
+        # Whole, as Searcher.save leaves out what a ConcurrencyLimiter knows of live trials.
+        return parcel.to_text(parcel.wrap(private.pickled(vars(self))))
+
+    def load(self, state: str) -> None:
+        vars(self).update(parcel.from_text(state))
+
+    def _result(self, trial: Trial) -> dict[str, Any]:
+        facts = {"training_iteration": trial.reached, "trial_id": _name(trial.id)}
+        return facts | {"config": copy.deepcopy(trial.config), self.metric: trial.value}
+
+
+def _name(trial: int) -> str:
+    return f"{trial:05d}"
+
+
+def _merge(config: Config, given: Mapping[str, Any]) -> Config:
+    for name, value in given.items():
+        both = isinstance(value, dict) and isinstance(config.get(name), dict)
+        config[name] = _merge(config[name], value) if both else value
+    return config
+
+
+def _resolve(config: Config, sources: Mapping[Key, Any]) -> Config:
+    for key, source in sources.items():
+        assign(config, key, tune.sample_from(source) if callable(source) else source)
+    _, resolved = next(generate_variants(config))
+    return dict(plain(resolved, "config"))
+
+
+@contextlib.contextmanager
+def _seeded(seed: int) -> Iterator[None]:
+    """Users' functions draw from the global generators."""
+    before = random.getstate(), np.random.get_state()
+    random.seed(seed)
+    np.random.seed(seed)
+    try:
+        yield
+    finally:
+        random.setstate(before[0])
+        np.random.set_state(before[1])

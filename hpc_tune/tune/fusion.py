@@ -1,0 +1,153 @@
+"""Speed-aware placement and a staleness bound for those who keep tune.Tuner."""
+
+import logging
+import math
+import time
+from typing import Any
+
+import ray
+from ray.tune import PlacementGroupFactory
+from ray.tune.experiment import Trial
+from ray.tune.schedulers import PopulationBasedTraining
+from ray.tune.trainable import FunctionTrainable
+
+from hpc_tune.core.errors import InputError
+from hpc_tune.tune import private
+from hpc_tune.tune.seating import Seat, Seating
+
+log = logging.getLogger(__name__)
+
+SURVEY_SECONDS = 2.0  # between looks for nodes that have come or gone
+_STEP = "training_iteration"
+
+
+class FusionPBT(PopulationBasedTraining):
+    """PopulationBasedTraining, with the same arguments, that also chooses each trial's node.
+
+    No trial starts generation g + staleness + 1 until every live trial has finished generation g.
+    0 is the same as `synch=True`, and None is no bound. Give TuneConfig `reuse_actors=True`, and a
+    class a `reset_config`: without them, each move starts a new process.
+    """
+
+    def __init__(self, *args: Any, staleness: int | None = 1, **kwargs: Any) -> None:
+        if staleness is not None and (type(staleness) is not int or staleness < 0):
+            raise InputError(f"staleness: expected 0, 1, 2, ... or None, got {staleness!r}")
+        super().__init__(*args, **kwargs | ({"synch": True} if staleness == 0 else {}))
+        given = private.settings_of(self, "time_attr", "perturbation_interval", "synch")
+        self._unit, self._generation = given["time_attr"], given["perturbation_interval"]
+        self.staleness = 0 if given["synch"] else staleness
+        self._seating = Seating()
+        self._times: dict[Trial, float] = {}  # of each live trial, in `time_attr`
+        self._arrivals: dict[Trial, float | None] = {}  # until a seated trial's first result
+        self._request: PlacementGroupFactory | None = None
+        self._warm: set[Seat] = set()
+        self._surveyed = -math.inf
+
+    def on_trial_add(self, tune_controller: Any, trial: Trial) -> None:
+        super().on_trial_add(tune_controller, trial)
+        self._request = self._request or trial.placement_group_factory
+        if trial.placement_group_factory.bundles != self._request.bundles:
+            raise InputError("FusionPBT needs every trial to ask for the same resources")
+        if trial.status in (Trial.PENDING, Trial.PAUSED):
+            self._note_progress(
+                trial, (trial.has_reported_at_least_once and trial.last_result) or {}
+            )
+        if trial.status == Trial.PENDING:
+            private.hold_back(tune_controller, trial)
+
+    def on_trial_result(self, tune_controller: Any, trial: Trial, result: dict[str, Any]) -> str:
+        self._note_progress(trial, result)
+        self._measure(trial, result["time_this_iter_s"])
+        decision = super().on_trial_result(tune_controller, trial, result)
+        if self.staleness == 0 and decision != self.CONTINUE:
+            return decision
+        if trial.status == Trial.PAUSED:  # it has become a clone, at its donor's step
+            self._note_progress(trial, private.donor_result(trial))
+            return decision
+        waiting, ceiling = self._waiting(), self._ceiling()
+        if self.staleness and self._times[trial] >= ceiling:
+            return self.PAUSE
+        is_function = issubclass(trial.get_trainable_cls(), FunctionTrainable)
+        if is_function and not result.get("should_checkpoint"):
+            self._seating.nimble.discard(trial)
+            if seat := self._seating.seat_of(trial):
+                seat.promised = None  # its next checkpoint may be far off
+            return self.CONTINUE
+        self._seating.nimble.add(trial)
+        steps = result[_STEP]
+        per_unit = steps / (self._times[trial] or steps)
+        last = trial.stopping_criterion.get(_STEP, math.inf)
+        room = min(last - steps, (ceiling - self._times[trial]) * per_unit)
+        leave = self._seating.should_leave(trial, waiting, self._generation * per_unit, room)
+        return self.PAUSE if leave else self.CONTINUE
+
+    def choose_trial_to_run(self, tune_controller: Any) -> Trial | None:
+        if time.monotonic() > self._surveyed + SURVEY_SECONDS:
+            self._survey(tune_controller)
+        seat = self._seating.admit(self._waiting())
+        if seat is None:
+            return None
+        trial = seat.trial
+        assert isinstance(trial, Trial)
+        trial.update_resources(self._pinned(seat.node))
+        self._arrivals[trial] = time.monotonic() if seat in self._warm else None
+        if seat not in self._warm:
+            self._warm.add(seat)
+            private.keep_actor_warm(tune_controller, self._pinned(seat.node))
+        return trial
+
+    def debug_string(self) -> str:
+        return f"FusionPBT, staleness {self.staleness}; {super().debug_string()}"
+
+    def _note_progress(self, trial: Trial, result: dict[str, Any]) -> None:
+        self._times[trial] = result.get(self._unit, self._times.get(trial, 0))
+        self._seating.steps[trial] = result.get(_STEP, 0)
+
+    def _measure(self, trial: Trial, seconds: float) -> None:
+        if (seated := self._arrivals.pop(trial, None)) is not None:
+            self._seating.move_seconds.append(max(0, time.monotonic() - seated - seconds))
+        if seat := self._seating.seat_of(trial):
+            self._seating.measure(seat.node, seconds)
+
+    def _ceiling(self) -> float:
+        if self.staleness is None:
+            return math.inf
+        floor = min(self._times.values(), default=0) // self._generation
+        return float((floor + self.staleness + 1) * self._generation)
+
+    def _waiting(self) -> list[Trial]:
+        """The trials that may start. It also frees the seats of those that have left them."""
+        for seat in self._seating.seats:
+            if isinstance(seat.trial, Trial) and seat.trial.status not in ("RUNNING", "PENDING"):
+                seat.trial = None
+        self._times = {t: at for t, at in self._times.items() if not t.is_finished()}
+        paused = [trial for trial in self._times if trial.status == Trial.PAUSED]
+        if self.staleness != 0:
+            ceiling = self._ceiling()
+            return [trial for trial in paused if self._times[trial] < ceiling]
+        behind = {trial for trial in self._times if not private.at_barrier(self, trial)}
+        # With none behind, the trial that was to lift the barrier has ended instead.
+        return [trial for trial in paused if trial in behind or not behind]
+
+    def _survey(self, tune_controller: Any) -> None:
+        if self._request is None:
+            return
+        needs, seats = self._request.required_resources, self._seating.seats
+        nodes = {n["NodeID"]: n["Resources"] for n in ray.nodes() if n["Alive"]}  # type: ignore[no-untyped-call]
+        for seat in [seat for seat in seats if seat.node not in nodes]:
+            seats.remove(seat)
+            if isinstance(seat.trial, Trial) and seat.trial.status == Trial.PENDING:
+                private.hold_back(tune_controller, seat.trial)
+        for node in nodes.keys() - {seat.node for seat in seats}:
+            fit = min(nodes[node].get(name, 0) / amount for name, amount in needs.items())
+            seats += [Seat(node) for _ in range(int(fit + 1e-6))]
+        if not seats and self._surveyed == -math.inf:
+            log.warning("FusionPBT is waiting for a node that has %s for one trial", needs)
+        self._surveyed = time.monotonic()
+
+    def _pinned(self, node: str) -> PlacementGroupFactory:
+        assert self._request
+        bundles = self._request.bundles
+        head: list[dict[str, float]] = [{}] if self._request.head_bundle_is_empty else []
+        selectors = [{"ray.io/node-id": node} for _ in bundles]
+        return PlacementGroupFactory(head + bundles, bundle_label_selector=selectors)

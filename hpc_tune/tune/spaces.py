@@ -1,0 +1,77 @@
+"""Tune's search spaces to ours, and back for its searchers."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ray import tune
+from ray.tune.search import sample
+
+from hpc_tune.config.python import is_group
+from hpc_tune.config.space import KINDS
+from hpc_tune.core.errors import InputError
+from hpc_tune.core.space import Choice, Key, Range
+
+
+def leaves(space: Mapping[str, Any], key: Key = ()) -> dict[Key, Any]:
+    found = {}
+    for name, entry in space.items():
+        if not isinstance(name, str):
+            raise InputError(f"{place(key)}: has the key {name!r}; keys must be strings")
+        found |= leaves(entry, (*key, name)) if is_group(entry) else {(*key, name): entry}
+    return found
+
+
+def place(key: Key) -> str:
+    return ".".join(("space", *key))
+
+
+def is_ours(entry: Any) -> bool:
+    return isinstance(entry, Mapping) and any(kind in entry for kind in KINDS)
+
+
+def spell(entry: Any, key: Key) -> Any:
+    """The entry as YAML has it, or Ellipsis if only Tune can draw from it."""
+    if isinstance(entry, Mapping) and "grid_search" in entry:
+        if _varies(entry["grid_search"]):
+            raise InputError(f"{place(key)}: a grid_search of search spaces is not supported")
+        return {"grid": list(entry["grid_search"])}
+    if not _varies(entry):
+        return entry
+    if _has_grid(entry):
+        raise InputError(f"{place(key)}: a grid_search in a list or a choice is not supported")
+    if isinstance(entry, sample.Categorical) and not _varies(entry.categories):
+        return {"choice": entry.categories}
+    if isinstance(entry, sample.Float | sample.Integer) and entry.lower < entry.upper:
+        kind = "randint" if isinstance(entry, sample.Integer) else "uniform"
+        sampler = entry.get_sampler()  # type: ignore[no-untyped-call]
+        if isinstance(sampler, sample.Uniform | sample.LogUniform):
+            log = "log" * isinstance(sampler, sample.LogUniform)
+            return {log + kind: [entry.lower, entry.upper]}
+    return ...
+
+
+def to_tune(domain: Choice | Range) -> Any:
+    if isinstance(domain, Choice):
+        return tune.choice(list(domain.values))
+    if domain.integer:
+        return (tune.lograndint if domain.log else tune.randint)(
+            int(domain.low), int(domain.high) + 1
+        )
+    return (tune.loguniform if domain.log else tune.uniform)(domain.low, domain.high)
+
+
+def _parts(entry: Any) -> list[Any]:
+    if isinstance(entry, sample.Categorical):
+        return entry.categories
+    if isinstance(entry, Mapping):
+        return list(entry.values())
+    return list(entry) if isinstance(entry, list | tuple) else []
+
+
+def _varies(entry: Any) -> bool:
+    return isinstance(entry, sample.Domain) or _has_grid(entry) or any(map(_varies, _parts(entry)))
+
+
+def _has_grid(entry: Any) -> bool:
+    named = isinstance(entry, Mapping) and "grid_search" in entry
+    return named or any(map(_has_grid, _parts(entry)))

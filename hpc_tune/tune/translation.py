@@ -1,0 +1,149 @@
+"""The arguments of `hpc_tune.run` that are Tune's objects, as an experiment's settings."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+from ray import tune
+from ray.tune.search import Searcher, sample
+
+from hpc_tune.config import Experiment
+from hpc_tune.config.python import plain
+from hpc_tune.config.space import DRAWN
+from hpc_tune.core.advisor import Advisor
+from hpc_tune.core.errors import InputError
+from hpc_tune.core.space import Choice, Constant, Drawn, Key, Range, nest
+from hpc_tune.tune import spaces
+from hpc_tune.tune.advisors import Draws, Searching
+from hpc_tune.tune.schedulers import Reading, read_scheduler
+
+
+class Translation:
+    """`settings` holds none of Tune's objects; `advisor` gives what could not be put there."""
+
+    def __init__(self, settings: Mapping[str, Any], scheduler: Any, searcher: Any) -> None:
+        self.settings = dict(settings)
+        self._searcher = searcher
+        self._draws = Draws()
+        reading = None if scheduler is None else self._take_scheduler(scheduler)
+        if searcher is not None:
+            self._take_searcher(searcher)
+        space = self.settings.get("space") or {}
+        if isinstance(space, Mapping):
+            self.settings["space"] = nest(self._spell(spaces.leaves(space), reading))
+
+    def advisor(self, experiment: Experiment) -> Advisor | None:
+        draws, search = self._draws, experiment.search
+        if self._searcher is not None:
+            return Searching(self._prepare_searcher(experiment), experiment.metric)
+        if draws.first and search.method == "optuna":
+            raise InputError(
+                f"{spaces.place(next(iter(draws.first)))}: the optuna method cannot search this "
+                "kind of space; pass searcher=OptunaSearch(), or use uniform, randint or choice"
+            )
+        draws.resample_probability = search.resample_probability
+        draws.perturbation_factors = search.perturbation_factors
+        return draws if draws.first or draws.later or draws.custom_explore else None
+
+    def _take_scheduler(self, scheduler: Any) -> Reading:
+        if "search" in self.settings:
+            raise InputError("scheduler and search both choose the method; give one of them")
+        reading = read_scheduler(scheduler)
+        self.settings["search"] = reading.search
+        self._adopt(reading.defaults, "scheduler")
+        if reading.most_steps:
+            steps = self.settings.setdefault("steps", reading.most_steps)
+            if isinstance(steps, int):
+                self.settings["steps"] = min(steps, reading.most_steps)
+        self._draws.custom_explore = reading.custom_explore
+        return reading
+
+    def _take_searcher(self, searcher: Any) -> None:
+        if not isinstance(searcher, Searcher):
+            raise InputError(
+                f"searcher: {type(searcher).__name__} is not supported; give a "
+                'ray.tune.search.Searcher, or for a plain search search="random"'
+            )
+        if isinstance(searcher.metric, list):
+            raise InputError("searcher: several metrics at once are not supported; give one")
+        own = {"metric": searcher.metric, "mode": searcher.mode}
+        self._adopt({k: v for k, v in own.items() if v and v != "_metric"}, "searcher")
+        self.settings.setdefault("search", "random")
+
+    def _adopt(self, values: Mapping[str, Any], owner: str) -> None:
+        for key, value in values.items():
+            if (given := self.settings.setdefault(key, value)) != value:
+                raise InputError(f"{key} is {given!r}, but the {owner}'s is {value!r}; give one")
+
+    def _spell(self, given: dict[Key, Any], reading: Reading | None) -> dict[Key, Any]:
+        """With a scheduler, as in Tune, the space gives first values and only its keys mutate."""
+        mutations = reading.mutations if reading else {}
+        spelt = {}
+        for key, entry in given.items():
+            if key in mutations:
+                continue
+            mutate = not (reading or self._searcher or isinstance(entry, sample.Function))
+            spelt[key] = spaces.spell(entry, key)
+            if spelt[key] is ...:
+                spelt[key] = {DRAWN: None, "mutate": mutate}
+                self._draws.first[key] = entry
+                if mutate:
+                    self._draws.later[key] = entry
+            elif spaces.is_ours(spelt[key]):
+                spelt[key] = {"mutate": mutate} | dict(spelt[key])
+        for key, source in mutations.items():
+            spelt[key] = self._spell_mutation(key, source, given)
+        return {key: spelt[key] for key in given | mutations}
+
+    def _spell_mutation(self, key: Key, source: Any, given: dict[Key, Any]) -> Any:
+        if isinstance(source, list | tuple):
+            source = tune.choice(source)
+        spelt = ... if callable(source) else spaces.spell(source, key)
+        if spelt is ...:
+            self._draws.first[key] = self._draws.later[key] = source
+            spelt = {DRAWN: None}
+        if key in given:
+            first = given[key]
+            spaces.spell(first, key)  # refuses a grid further in
+            if spaces.is_ours(first) or (isinstance(first, Mapping) and "grid_search" in first):
+                raise InputError(
+                    f"{spaces.place(key)}: the scheduler mutates it, so its first values must be a "
+                    "constant or one of Tune's distributions; a grid is not supported there"
+                )
+            self._draws.first[key] = first
+        return spelt
+
+    def _prepare_searcher(self, experiment: Experiment) -> Searcher:
+        name = type(self._searcher).__name__
+        if (method := experiment.search.method) not in ("random", "asha"):
+            raise InputError(
+                f"searcher: {name} cannot be combined with {method}; use asha, or none"
+            )
+        space = {}
+        for key, domain in experiment.domains.items():
+            match domain:
+                case Choice(grid=True):
+                    raise InputError(f"{spaces.place(key)}: {name} takes no grid; use choice")
+                case Choice() | Range():
+                    space[key] = spaces.to_tune(domain)
+                case Drawn():
+                    space[key] = self._draws.first[key]
+                    if not isinstance(space[key], sample.Domain):
+                        message = f"{name} cannot search inside a list; give each item a key"
+                        raise InputError(f"{spaces.place(key)}: {message}")
+                case Constant():
+                    space[key] = plain(domain.value, spaces.place(key))
+        searcher: Searcher = copy.deepcopy(self._searcher)  # so that a cell can be run again
+        try:
+            taken = searcher.set_search_properties(experiment.metric, experiment.mode, nest(space))
+        except ValueError as error:
+            raise InputError(f"searcher: {name} refuses the space: {error}") from None
+        if not taken and any(isinstance(entry, sample.Domain) for entry in space.values()):
+            raise InputError(
+                f"searcher: {name} has a space of its own; keep only constants in space"
+            )
+        if not taken and not (searcher.metric and searcher.mode):
+            raise InputError(
+                f"searcher: {name} has a space of its own; give it metric and mode too"
+            )
+        return searcher

@@ -1,0 +1,196 @@
+"""Tune's spaces, schedulers and searchers, from the arguments of hpc_tune.run to a simulated run."""
+
+import math
+import random
+import threading
+from pathlib import Path
+from statistics import median
+
+import numpy as np
+import pytest
+import ray
+from ray import tune
+from ray.tune import schedulers
+from ray.tune.schedulers.pb2 import PB2
+from ray.tune.search import BasicVariantGenerator, ConcurrencyLimiter, Searcher
+from ray.tune.search.optuna import OptunaSearch
+
+from hpc_tune.api.arguments import read_experiment
+from hpc_tune.config import Experiment
+from hpc_tune.core import parcel
+from hpc_tune.core.errors import InputError
+from hpc_tune.tune import FusionPBT
+from tests.search.simulated import ALONE, Hill, outcome, simulated, trials
+
+LR = {"lr": tune.loguniform(1e-6, 1)}
+STEPS = {"time_attr": "training_iteration", "perturbation_interval": 4}
+
+
+def read(trainable="a.py:A", scheduler=None, searcher=None, **changes):
+    settings = {"metric": "score", "mode": "max", "steps": 16, "space": LR} | changes
+    experiment, _ = read_experiment(trainable, settings, scheduler, searcher, Path())
+    return Experiment.model_validate(experiment.dump())
+
+
+def pbt(kind=schedulers.PopulationBasedTraining, **changes):
+    return kind(**STEPS | {"hyperparam_mutations": LR} | changes)
+
+
+def clones(simulation):
+    return [s for t in trials(simulation) for s in t.segment.ancestry() if s.parent]
+
+
+def test_spaces_that_yaml_can_spell_need_no_pickle():
+    space = {
+        "a": tune.uniform(0, 1),
+        "net": {"b": tune.lograndint(1, 9), "c": tune.choice([(1, 2), None]), "d": [np.int64(3)]},
+        "e": tune.grid_search(np.array([1, 2])),
+        "f": {"randint": [0, 3]},
+    }
+    experiment = read(space=space)
+    assert experiment.search.python is None
+    assert experiment.space == {
+        "a": {"uniform": [0, 1], "mutate": True},
+        "net": {
+            "b": {"lograndint": [1, 9], "mutate": True},
+            "c": {"choice": [[1, 2], None], "mutate": True},
+            "d": {"constant": [3]},
+        },
+        "e": {"grid": [1, 2], "mutate": True},
+        "f": {"randint": [0, 3], "mutate": True},
+    }
+
+
+def test_every_other_space_is_drawn_by_tune_from_the_runs_seed():
+    space = LR | {
+        "double": tune.sample_from(lambda config: 2 * config["net"]["q"]),
+        "older": tune.sample_from(lambda spec: spec.config.net.q),
+        "net": {"q": tune.qrandint(0, 100, 5), "layers": [tune.choice([8, 16]), 4]},
+        "noise": tune.randn(),
+        "optimizer": tune.choice([{"name": "sgd", "momentum": tune.uniform(0, 1)}]),
+    }
+    runs = [simulated(read(space=space, search="random", seed=seed)) for seed in (0, 0, 1)]
+    assert outcome(runs[0]) == outcome(runs[1]) != outcome(runs[2])
+    configs = [trial.config for trial in trials(runs[0])]
+    assert len({config["noise"] for config in configs}) == 8
+    for config in configs:
+        assert config["double"] == 2 * config["net"]["q"] and config["net"]["q"] % 5 == 0
+        assert config["older"] == config["net"]["q"]
+        assert config["net"]["layers"] in ([8, 4], [16, 4])
+        assert 0 <= config["optimizer"]["momentum"] <= 1
+
+
+def test_under_tunes_pbt_the_space_gives_first_values_and_only_its_mutations_change():
+    mutations = {"lr": lambda: random.uniform(0.001, 0.02), "net": {"act": ["a", "b"]}}
+    scheduler = pbt(hyperparam_mutations=mutations, synch=True, quantile_fraction=0.5)
+    experiment = read(scheduler=scheduler, space={"lr": 1e-4, "width": tune.uniform(0, 1)})
+    assert (experiment.rules.interval, experiment.rules.staleness) == (4, 0)
+    assert experiment.search.quantile_fraction == 0.5
+
+    class Varied(Hill):
+        def initial(self, trial, config):
+            return config["width"]
+
+    simulation = simulated(experiment, workload=Varied())
+    assert {list(t.segment.ancestry())[-1].config["lr"] for t in trials(simulation)} == {1e-4}
+    assert clones(simulation)
+    for clone in clones(simulation):
+        new, old = clone.config, clone.parent.config
+        assert round(new["lr"] / old["lr"], 9) in (1.2, 0.8) or 0.001 <= new["lr"] <= 0.02
+        assert new["width"] == old["width"] and new["net"]["act"] in "ab"
+    assert outcome(simulated(experiment, workload=Varied(), stop_after=50)) == outcome(simulation)
+
+
+def test_custom_explore_fn_has_the_last_word():
+    scheduler = pbt(custom_explore_fn=lambda config: config | {"lr": 0.01})
+    assert {c.config["lr"] for c in clones(simulated(read(scheduler=scheduler)))} == {0.01}
+
+
+def test_the_settings_of_pb2_asha_and_fusion_pbt_are_read():
+    bandit = read(scheduler=PB2(**STEPS, hyperparam_bounds={"lr": [1e-3, 0.1]}), space={})
+    assert bandit.search.method == "pb2" and bandit.space == {"lr": {"uniform": [1e-3, 0.1]}}
+    halving = schedulers.ASHAScheduler(max_t=12, grace_period=2, reduction_factor=3, brackets=2)
+    asha = read(scheduler=halving)
+    search = asha.search
+    assert (asha.steps, search.grace_period, search.reduction_factor) == (12, 2, 3)
+    assert (search.method, search.brackets) == ("asha", 2)
+    assert read(scheduler=pbt(FusionPBT, staleness=3)).staleness == 3
+
+
+def test_optuna_search_learns_beside_asha_and_the_users_object_can_be_used_again():
+    searcher = OptunaSearch(seed=0)
+    for _ in range(2):
+        experiment = read(searcher=searcher, scheduler=schedulers.ASHAScheduler(), trials=40)
+    later = trials(simulated(experiment))[20:]
+    assert median(abs(math.log10(trial.config["lr"]) + 2) for trial in later) < 0.8
+    assert any(trial.reached < 16 for trial in later) and not ray.is_initialized()
+
+
+def test_a_searcher_resumes_where_it_was_and_keeps_to_its_limit():
+    searcher = ConcurrencyLimiter(OptunaSearch(seed=0), max_concurrent=1)
+    experiment = read(searcher=searcher, trials=14, steps=4)
+    resumed = simulated(experiment, stop_after=46)
+    assert outcome(resumed) == outcome(simulated(experiment, ALONE))
+
+
+def test_a_searcher_with_its_own_space_is_merged_with_constants_and_may_end_the_run():
+    class Listed(Searcher):
+        def __init__(self):
+            super().__init__("score", "max")
+            self.left = [0.1, 0.2]
+
+        def suggest(self, trial_id):
+            return {"lr": self.left.pop(), "net": {"a": 1}} if self.left else self.FINISHED
+
+        def on_trial_complete(self, trial_id, result=None, error=False):
+            assert result["score"] > 0
+
+    simulation = simulated(read(searcher=Listed(), space={"net": {"b": 2}}))
+    assert [t.config for t in trials(simulation)] == [
+        {"lr": lr, "net": {"a": 1, "b": 2}} for lr in (0.2, 0.1)
+    ]
+
+
+def test_with_parameters_and_with_resources_travel_without_ray():
+    def objective(config, data):
+        return sum(data)
+
+    trainable = tune.with_resources(tune.with_parameters(objective, data=[1, 2]), {"gpu": 0.5})
+    settings = {"metric": "score", "mode": "max", "steps": 1, "search": "random"}
+    experiment, pickled = read_experiment(trainable, settings, None, None, Path())
+    assert experiment.resources.gpus == 0.5 and parcel.unwrap(pickled)({}) == 3
+
+
+def holding(thing):
+    return lambda config: thing
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"scheduler": schedulers.HyperBandScheduler()}, "HyperBandScheduler is not supported"),
+        ({"scheduler": pbt(time_attr="time_total_s")}, 'time_attr="time_total_s" is not supp'),
+        ({"scheduler": pbt(burn_in_period=9)}, "burn_in_period is not supported"),
+        ({"scheduler": pbt(mode="min")}, "mode is 'max', but the scheduler's is 'min'"),
+        ({"scheduler": pbt(), "search": "asha"}, "give one of them"),
+        ({"scheduler": pbt(), "searcher": OptunaSearch()}, "cannot be combined with pbt"),
+        ({"scheduler": pbt(), "space": {"lr": tune.grid_search([1])}}, "space.lr: .* a grid"),
+        ({"searcher": BasicVariantGenerator()}, "BasicVariantGenerator is not supported"),
+        ({"searcher": OptunaSearch(metric=["a", "b"], mode=["min", "max"])}, "several metrics"),
+        ({"searcher": OptunaSearch(), "space": {"a": tune.randn()}}, "refuses the space"),
+        ({"searcher": OptunaSearch(LR, "score", "max")}, "has a space of its own"),
+        ({"search": "optuna", "space": {"a": tune.randn()}}, "space.a: the optuna method"),
+        ({"space": {"a": {"b": tune.choice([int, str])}}}, r"space.a.b.*int cannot be stored"),
+        ({"space": {"a": tune.sample_from(lambda _: {1})}}, "config.a: a set cannot be stored"),
+        ({"space": {"a": [tune.grid_search([1])]}}, "space.a: a grid_search in a list"),
+        ({"num_samples": 3}, "num_samples is Tune's argument; use trials"),
+        ({"stop": {"training_iteration": 3}}, "give training_iteration as steps"),
+        ({"trails": 3}, 'unknown key; did you mean "trials"'),
+        ({"trainable": tune.with_resources(holding(1), {"tpu": 1})}, 'custom resource "tpu"'),
+        ({"trainable": holding(threading.Lock())}, "the trainable cannot be sent"),
+        ({"trainable": object}, r"lacks configure\(\)"),
+    ],
+)
+def test_what_is_unsupported_is_refused_by_name(changes, message):
+    with pytest.raises(InputError, match=message):
+        read(**changes)
