@@ -77,7 +77,8 @@ def _cpu_kernels(machine: Machine) -> _Builders:
     # Four times the cache, as STREAM asks, but no more than these cores sweep in one turn.
     stream = min(max(4 * machine.cache, 96 << 20), 128 * threads << 20, machine.memory // 4)
     return {
-        "dgemm": partial(kernels.CoreDgemm, machine.places, 896),
+        # The larger product runs a tenth nearer to peak, but on a shared core outlasts its turn.
+        "dgemm": partial(kernels.CoreDgemm, machine.places, 1344 if machine.owns_cores else 896),
         "memory": partial(kernels.triad, "cpu", stream),
         "nbody": partial(kernels.nbody, "cpu", round(256 * threads**0.5)),
         "train": partial(kernels.training, "cpu", 128 * threads, 256 if threads < 8 else 512),
