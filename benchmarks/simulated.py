@@ -4,9 +4,11 @@ import argparse
 import csv
 import logging
 import math
+import multiprocessing
+import resource
 import statistics
 import time
-import tracemalloc
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from random import Random
@@ -217,23 +219,21 @@ def gpus(options):
         compare(f"{trials} trials", lambda index, trials=trials: make(index, trials), len(rows))
 
 
+def large_run(steps):
+    nodes = [Node(f"n{i}", speed) for i, speed in enumerate(random_speeds(Random(1), 1000))]
+    simulation = Simulation(pbt(4000, 1, 0, steps), Cluster(nodes, noise=0.1))
+    began = time.process_time()
+    result = simulation.run()
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    return result, time.process_time() - began, peak
+
+
 def scale(options):
-    """The time is the whole process's, the simulated backend included."""
-
-    def run(steps):
-        speeds = random_speeds(Random(1), 1000)
-        nodes = [Node(f"n{i}", speed) for i, speed in enumerate(speeds)]
-        simulation = Simulation(pbt(4000, 1, 0, steps), Cluster(nodes, noise=0.1))
-        began = time.process_time()
-        return simulation.run(), time.process_time() - began
-
-    heading("Steps", "Slices", "Efficiency", "Time", "For each slice", "Peak memory")
+    """Time and memory are a whole process's, the simulated backend and its archive included."""
+    heading("Steps", "Slices", "Efficiency", "CPU time", "For each slice", "Peak memory")
     for steps in 20, 200:
-        result, seconds = run(steps)
-        tracemalloc.start()
-        run(steps)
-        peak = tracemalloc.get_traced_memory()[1] / 2**20
-        tracemalloc.stop()
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            result, seconds, peak = pool.submit(large_run, steps).result()
         print(
             f"| {steps} | {result.slices:,} | {result.efficiency:.3f} | {seconds:.1f} s"
             f" | {1000 * seconds / result.slices:.2f} ms | {peak:.0f} MiB |",
@@ -244,7 +244,10 @@ def scale(options):
 def final_loss(search, nodes, seed):
     """The true loss of the trial that scores best at the end, and the number of clones."""
     problem = NoisyDescent(seed)
-    simulation = Simulation(search, Cluster(nodes, noise=0.1), Fusion(0.03), problem, seed)
+    # Only a stale search's result depends on the schedule, so the others take the quickest one.
+    scheduler = Fusion(0.03) if search.rules.staleness else make_scheduler("first-come")
+    cluster = Cluster(nodes, noise=0.1, progress_every=math.inf)
+    simulation = Simulation(search, cluster, scheduler, problem, seed)
     clones = simulation.run().clones
     best = min(simulation.driver.state.trials.values(), key=lambda trial: trial.value)
     return problem.log_loss(simulation.backend.archive.states[best.checkpoint.id]), clones
@@ -252,7 +255,7 @@ def final_loss(search, nodes, seed):
 
 def quality(options):
     heading("Trials", "Search", "Log loss", "Against staleness 0", "Clones")
-    for trials, seeds in (5, 15 * options.seeds), (20, 5 * options.seeds):
+    for trials, seeds in (5, 30 * options.seeds), (20, 6 * options.seeds):
         losses = {}
         for staleness in 0, 1, "random":
             runs = []

@@ -1,21 +1,26 @@
 """Where each checkpoint's bytes are, who still needs them, and their second copies."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from hpc_tune.core.events import Backend
 from hpc_tune.core.model import Checkpoint, Segment
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class _Entry:
     checkpoint: Checkpoint
     nodes: list[str] = field(default_factory=list)
     arriving: set[str] = field(default_factory=set)
     archived: bool = False
     holds: int = 0
+    fallbacks: int = 0  # those of the holds that want a second copy
     warm_holds: int = 0
     securing: set[Hashable] = field(default_factory=set)  # owners that await a second copy
+
+
+def _is_fallback(key: Hashable) -> bool:
+    return isinstance(key, tuple) and key[0] in ("safe", "securing")
 
 
 class Custody:
@@ -30,28 +35,35 @@ class Custody:
         self._holds: dict[Hashable, tuple[_Entry, bool]] = {}
         self._hosts: dict[str, str] = {}
         self._targets: list[str] = []  # nodes that are staying, and so take second copies
+        self._staying: set[str] = set()  # the same, to look up
+        self._touching: dict[str, dict[str, _Entry]] = {}  # what each node has or awaits
         self._turn = 0
 
     def add_node(self, node: str, host: str) -> None:
         if node not in self._hosts:
             self._hosts[node] = host
             self._targets.append(node)
-            if len(self._targets) <= 2:
-                self._mend()
+            self._staying.add(node)
+            self._touching[node] = {}
+            if len(set(self._hosts.values())) <= 2 or len(self._targets) <= 2:
+                self._mend(self._entries.values())
 
     def close_node(self, node: str) -> None:
-        if node in self._targets:
+        if node in self._staying:
+            self._staying.remove(node)
             self._targets.remove(node)
 
     def remove_node(self, node: str) -> None:
         self.close_node(node)
         self._hosts.pop(node, None)
-        for entry in self._entries.values():
+        touched = list(self._touching.pop(node, {}).values())
+        for entry in touched:
             if node in entry.nodes:
                 entry.nodes.remove(node)
-        for entry in [e for e in self._entries.values() if node in e.arriving]:
-            self.copied(entry.checkpoint.id, node, ok=False)
-        self._mend()
+        for entry in touched:
+            if node in entry.arriving:
+                self.copied(entry.checkpoint.id, node, ok=False)
+        self._mend(touched)
 
     def hold(self, key: Hashable, checkpoint: Checkpoint | None, warm: bool = True) -> None:
         """Hold `checkpoint` in place of whatever `key` held."""
@@ -61,11 +73,13 @@ class Custody:
             if entry is None:
                 entry = self._entries[checkpoint.id] = _Entry(checkpoint)
             entry.holds += 1
+            entry.fallbacks += _is_fallback(key)
             entry.warm_holds += warm
             self._holds[key] = entry, warm
         if before:
             entry, was_warm = before
             entry.holds -= 1
+            entry.fallbacks -= _is_fallback(key)
             entry.warm_holds -= was_warm
             self._sweep(entry)
 
@@ -80,6 +94,7 @@ class Custody:
             entry.archived = True
         elif node in self._hosts and node not in entry.nodes:
             entry.nodes.append(node)
+            self._touching[node][checkpoint] = entry
         if entry.securing and self._durable(entry):
             for owner in list(entry.securing):
                 self.secure(owner, entry.checkpoint)
@@ -91,6 +106,8 @@ class Custody:
                 entry.archived = False
             elif node in entry.nodes:
                 entry.nodes.remove(node)
+                if node not in entry.arriving:
+                    del self._touching[node][checkpoint]
 
     def holders(self, checkpoint: Checkpoint | None) -> tuple[str, ...]:
         entry = self._entries.get(checkpoint.id) if checkpoint else None
@@ -119,6 +136,7 @@ class Custody:
         entry = self._entries[checkpoint.id]
         if node not in entry.nodes and node not in entry.arriving and self.exists(checkpoint):
             entry.arriving.add(node)
+            self._touching[node][checkpoint.id] = entry
             self.hold(("copy", checkpoint.id, node), checkpoint)
             self._backend.copy(checkpoint, tuple(entry.nodes), node)
 
@@ -127,6 +145,8 @@ class Custody:
             self.found(checkpoint, node)
         if entry := self._entries.get(checkpoint):
             entry.arriving.discard(node)
+            if node not in entry.nodes:
+                self._touching.get(node, {}).pop(checkpoint, None)
         self.hold(("copy", checkpoint, node), None)
 
     def secure(self, owner: Hashable, checkpoint: Checkpoint | None) -> None:
@@ -146,10 +166,8 @@ class Custody:
         """Send on whatever only leaving nodes have. True when this one holds no such thing."""
         stranded = [
             entry
-            for entry in self._entries.values()
-            if node in entry.nodes
-            and not entry.archived
-            and not any(n in self._targets for n in entry.nodes)
+            for entry in self._touching.get(node, {}).values()
+            if node in entry.nodes and not entry.archived and self._staying.isdisjoint(entry.nodes)
         ]
         for entry in stranded:
             self._spread(entry)
@@ -164,7 +182,7 @@ class Custody:
     def _spread(self, entry: _Entry) -> None:
         if entry.arriving or not entry.nodes:
             return
-        used = {self._hosts[n] for n in entry.nodes if n in self._targets}
+        used = {self._hosts[n] for n in entry.nodes if n in self._staying}
         for _ in self._targets:
             self._turn = (self._turn + 1) % len(self._targets)
             node = self._targets[self._turn]
@@ -172,16 +190,16 @@ class Custody:
                 self.fetch(entry.checkpoint, node)
                 return
 
-    def _mend(self) -> None:
-        for key, (entry, _) in list(self._holds.items()):
-            fallback = isinstance(key, tuple) and key[0] in ("safe", "securing")
-            if fallback and not self._durable(entry):
-                self._spread(entry)
+    def _mend(self, entries: Iterable[_Entry]) -> None:
+        for entry in [e for e in entries if e.fallbacks and not self._durable(e)]:
+            self._spread(entry)
 
     def _sweep(self, entry: _Entry) -> None:
         if entry.holds == 0 or (entry.archived and entry.warm_holds == 0):
             for node in entry.nodes:
                 self._backend.drop(entry.checkpoint.id, node)
+                if node not in entry.arriving:
+                    self._touching[node].pop(entry.checkpoint.id, None)
             entry.nodes.clear()
         if entry.holds == 0:
             self._entries.pop(entry.checkpoint.id, None)

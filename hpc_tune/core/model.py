@@ -94,6 +94,7 @@ class Trial:
     failures: int = 0
     avoid: set[str] = field(default_factory=set)  # hosts that failed it in this generation
     error: str | None = None
+    standing: float = 0.5  # see `Search.standing`
     worker: str | None = None  # where it runs, or last ran
 
     @property

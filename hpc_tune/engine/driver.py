@@ -187,9 +187,7 @@ class Driver:
             holders=state.custody.holders(source),
             moved=source is not None and self._origins.get(trial.id) != (source.id, worker.id),
         )
-        del state.idle[worker.id]
-        state.running[worker.id] = order
-        state.custody.hold(("slice", order.id), source)
+        self._roster.engage(order)
         trial.worker = worker.id
         self._backend.start(order)
 
@@ -207,6 +205,8 @@ class Driver:
                 self._slice_done(event, now)
             case ev.SliceFailed():
                 self._slice_failed(event, now)
+            case ev.Progress(order, steps) if steps > 0:
+                self._roster.has_loaded(order)
             case ev.WorkerJoined(worker):
                 return self._roster.join(worker, now)
             case ev.WorkerLost(worker):
@@ -214,7 +214,7 @@ class Driver:
             case ev.NodeLeaving(node):
                 self._roster.dismiss(node, for_good=False)
             case ev.NodeLost(node):
-                self._roster.forget(node)
+                self._roster.lose_node(node)
             case ev.Copied(checkpoint, node, ok):
                 state.custody.copied(checkpoint, node, ok)
             case ev.CopyLost(checkpoint, node):

@@ -72,6 +72,7 @@ class Population:
             if isinstance(verdict, Clone):
                 self._clone(trial, verdict)
             trial.judged = trial.reached
+            trial.standing = self.search.standing(trial)
         if not in_place:
             self._mend(trial)
 
@@ -200,10 +201,10 @@ class Population:
         if not self._awaits_judgement(trial):
             return Fate.CONTINUE
         verdict = self.search.judge(trial, len(self.state.live), self._complete(trial.reached))
-        if isinstance(verdict, Fate):
-            return verdict
-        self._clone(trial, verdict)
-        return Fate.CONTINUE
+        if isinstance(verdict, Clone):
+            self._clone(trial, verdict)
+        trial.standing = self.search.standing(trial)
+        return verdict if isinstance(verdict, Fate) else Fate.CONTINUE
 
     def _awaits_judgement(self, trial: Trial) -> bool:
         at_end = trial.broken or trial.step == trial.reached

@@ -29,6 +29,8 @@ class Roster:
         self._persister = persister
         self._backend = backend
         self._note = note
+        self._crews: dict[str, list[str]] = {}  # the workers that joined on each node
+        self._readers: dict[str, set[Slice]] = {}  # slices that may still fetch from it
         self._strikes: Counter[str] = Counter()
         self._set_aside: set[str] = set()
 
@@ -41,6 +43,7 @@ class Roster:
             return False
         state.workers[worker.id] = state.idle[worker.id] = worker
         state.hosts[worker.host] += 1
+        self._crews.setdefault(worker.node, []).append(worker.id)
         state.custody.add_node(worker.node, worker.host)
         self._note(
             {
@@ -59,11 +62,27 @@ class Roster:
 
     def lose_worker(self, worker: str) -> None:
         self.abandon(worker)
+        if gone := self._state.workers.get(worker):
+            self._crews[gone.node].remove(worker)
         self._remove([worker])
+
+    def engage(self, order: Slice) -> None:
+        state = self._state
+        del state.idle[order.worker.id]
+        state.running[order.worker.id] = order
+        state.custody.hold(("slice", order.id), order.source)
+        if order.worker.node not in order.holders:
+            for node in order.holders:
+                self._readers.setdefault(node, set()).add(order)
+
+    def has_loaded(self, order: Slice) -> None:
+        for node in order.holders:
+            self._readers.get(node, set()).discard(order)
 
     def vacate(self, order: Slice) -> None:
         state = self._state
         del state.running[order.worker.id]
+        self.has_loaded(order)
         state.custody.hold(("slice", order.id), None)
         if order.worker.id in state.workers:
             state.idle[order.worker.id] = order.worker
@@ -88,7 +107,7 @@ class Roster:
     def dismiss(self, node: str, for_good: bool, unneeded: bool = False) -> None:
         self.leaving.setdefault(node, for_good)
         self._state.custody.close_node(node)
-        self._remove(self._workers_on(node), unneeded)
+        self._remove(self._crews.get(node, ()), unneeded)
         for order in self._orders_on(node):
             self._backend.trim(order)
 
@@ -96,35 +115,39 @@ class Roster:
         """Release each leaving node once it runs nothing and holds nothing that others lack."""
         custody, persister = self._state.custody, self._persister
         for node, for_good in list(self.leaving.items()):
+            busy = self._orders_on(node) or self._is_read(node)
             if custody.has_targets():
                 clear = custody.evacuate(node)
             else:
                 clear = persister.has_all_from(node)
                 if not clear and not persister.busy:
                     persister.hurry()
-            if clear and not self._orders_on(node) and not self._is_read(node):
-                self.forget(node)
+            if clear and not busy:
+                self._drop(node)
                 self._backend.release(node, for_good)
 
-    def forget(self, node: str) -> None:
-        self.leaving.pop(node, None)
-        self._state.custody.remove_node(node)
-        self._remove(self._workers_on(node))
-        for order in self._orders_on(node):
-            self.abandon(order.worker.id)
+    def lose_node(self, node: str) -> None:
+        self._drop(node)
         self._population.mend()
 
     def _is_read(self, node: str) -> bool:
-        """Has a snapshot, or a slice elsewhere, been told to fetch from that node alone?"""
-        orders = self._state.running.values()
-        sources = [*self._persister.sources.values(), *(o.holders for o in orders if o.moved)]
-        return any(node in nodes and self.leaving.keys() >= set(nodes) for nodes in sources)
-
-    def _workers_on(self, node: str) -> list[str]:
-        return [w.id for w in self._state.workers.values() if w.node == node]
+        """Has a snapshot, or a slice elsewhere, been told to fetch from leaving nodes alone?"""
+        sources = [order.holders for order in self._readers.get(node, ())]
+        sources += self._persister.sources.get(node, ())
+        return any(all(n in self.leaving for n in nodes) for nodes in sources)
 
     def _orders_on(self, node: str) -> list[Slice]:
-        return [order for order in self._state.running.values() if order.worker.node == node]
+        running = self._state.running
+        return [o for w in self._crews.get(node, ()) if (o := running.get(w))]
+
+    def _drop(self, node: str) -> None:
+        self.leaving.pop(node, None)
+        self._state.custody.remove_node(node)
+        self._remove(self._crews.get(node, ()))
+        for order in self._orders_on(node):
+            self.abandon(order.worker.id)
+        self._crews.pop(node, None)
+        self._readers.pop(node, None)
 
     def _remove(self, workers: Iterable[str], unneeded: bool = False) -> None:
         state = self._state

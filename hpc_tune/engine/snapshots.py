@@ -23,7 +23,7 @@ class Persister:
         self._writing: list[Checkpoint] | None = None
         self._began = 0.0
         self.due = backend.now()
-        self.sources: dict[str, tuple[str, ...]] = {}  # of the snapshot being written
+        self.sources: dict[str, list[tuple[str, ...]]] = {}  # being read for a snapshot, by node
         self.failures = 0  # in a row
         self.error: str | None = None
         self.flush_seconds = 0.0
@@ -73,13 +73,16 @@ class Persister:
             "counts": dict(state.counts),
             **extra,
         }
-        self.sources = {
+        sources = {
             c.id: () if custody.is_archived(c) else custody.holders(c) for c in self._writing
         }
+        for holders in sources.values():
+            for node in holders:
+                self.sources.setdefault(node, []).append(holders)
         records, state.journal = state.journal, []
         self._began = self._backend.now()
         self.due = self._began + state.rules.persist_every
-        self._backend.persist(Snapshot(document, self.sources, records))
+        self._backend.persist(Snapshot(document, sources, records))
 
     def end(self, error: str | None) -> None:
         custody, now = self._state.custody, self._backend.now()

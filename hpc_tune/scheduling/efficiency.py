@@ -116,7 +116,7 @@ def _capacity(
         # A job that the scheduler let go was there to be used, so it still counts.
         elif r["kind"] == "left" and r["worker"] in since and not r.get("released"):
             stays.append((since.pop(r["worker"]), r["time"], speeds.get(r["worker"], 0.0)))
-        clock = r.get("ended", r.get("time", clock))
+        clock = r.get("ended") or r.get("time") or clock
     stays += [(start, last, speeds.get(w, 0.0)) for w, start in since.items()]
     changes: defaultdict[float, Counter[float]] = defaultdict(Counter)
     for start, end, speed in stays:

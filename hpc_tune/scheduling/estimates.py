@@ -12,7 +12,8 @@ from hpc_tune.scheduling.belief import Belief
 WARM_UP = 2  # a worker's first steps stand only until there are later ones
 # Variances of logarithms.
 _NEW_WORKER = 1.0
-_NEW_TRIAL = 0.3**2
+_NEW_TRIAL = 0.4**2
+_LEAST_VARIETY = 0.04**2
 _DRIFT = 0.015**2  # from one slice to the next
 _MISFIT = 0.02**2
 _SURPRISE = 3.5**2  # a measurement this many variances out means that the node has changed
@@ -22,6 +23,7 @@ _SURPRISE = 3.5**2  # a measurement this many variances out means that the node 
 class _Underway:
     order: Slice
     since: float  # when step `done` ended, or the first began
+    before: int  # the steps that its worker had taken
     done: int = 0
     last: int | None = None  # the step at which it was trimmed
     step_seconds: float | None = None  # reported, where that belies the estimate
@@ -57,9 +59,12 @@ class Estimates:
         self._speeds: dict[str, float] = {}
         self._costs: dict[int, float] = {}
         self._segments: dict[int, Segment] = {}
+        self._measured_on: dict[int, str] = {}  # where each trial's config was last timed
         self._offsets: dict[str, float] = {}  # log(speed / prior), as first measured
         self._scale = 1.0
-        self._variety = _NEW_TRIAL  # how much costs differ
+        self._cold: dict[str, float] = {}  # speeds at a first step, until there are warm ones
+        self._warming = 0.0  # the most that any worker has sped up from there
+        self._variety = _NEW_TRIAL  # how far a new config's cost is from the guess
         self._typical = 0.0
         self._updates = 0
         self._underway: dict[str, _Underway] = {}
@@ -68,6 +73,16 @@ class Estimates:
     def blind(self) -> bool:
         """Nothing is measured yet, so speeds are in no unit."""
         return not self._offsets
+
+    @property
+    def move(self) -> float:
+        """The seconds that a move takes, where nothing was fetched ahead."""
+        return max(self.fetch.value, self.load.value)
+
+    @property
+    def shortest_slice(self) -> float:
+        """In seconds. Millisecond steps are batched so that overhead stays a small share."""
+        return 25 * self.overhead.value
 
     def speed(self, worker: str) -> float:
         return self._speeds.get(worker) or self._priors[worker] * self._scale
@@ -83,7 +98,11 @@ class Estimates:
         errors = [offset - math.log(self._scale) for offset in self._offsets.values()]
         variance = (sum(e * e for e in errors) + 0.5) / (len(errors) + 1)
         probed = self._priors[worker] * self._scale * math.exp(2 * math.sqrt(variance))
-        return min(probed, 8 * self.speed(worker)) if worker in self._speeds else probed
+        if worker not in self._speeds:
+            return probed
+        speed = self._speeds[worker]
+        as_probed = speed > 0.7 * self._priors[worker] * self._scale
+        return min(probed, speed * (self._warming if as_probed and self._warming else 8))
 
     def cost(self, trial: int) -> float:
         return self._costs.get(trial, 1.0)
@@ -126,6 +145,7 @@ class Estimates:
                 self._belief.forget(number)
                 self._costs.pop(number, None)
                 self._segments.pop(number, None)
+                self._measured_on.pop(number, None)
             elif trial.segment is not self._segments.get(number):
                 self._adopt(number, trial.segment)
 
@@ -139,7 +159,7 @@ class Estimates:
                 if slot.last is not None:
                     slot.last = max(slot.last, steps + 1)
                 if self.seen.get(order.worker.id, 0) <= WARM_UP:
-                    self._measure(order, [seconds])
+                    self._measure(order, [seconds], slot.before + steps)
                 ratio = seconds / self.step_time(order.trial, order.worker.id)
                 slot.step_seconds = None if 0.6 < ratio < 1.6 else max(seconds, 1e-9)
             case ev.WorkerJoined(worker):
@@ -150,7 +170,7 @@ class Estimates:
         """Forget the workers that have gone."""
         for name in [w for w in self._priors if w not in state.workers and w not in state.running]:
             self._belief.forget(name)
-            for table in self._priors, self._speeds, self.seen, self._underway:
+            for table in self._priors, self._speeds, self.seen, self._underway, self._cold:
                 table.pop(name, None)
 
     def _slot(self, order: Slice) -> _Underway:
@@ -160,12 +180,15 @@ class Estimates:
             if order.moved:
                 delay = (self.load if order.worker.node in order.holders else self.fetch).value
             since = order.sent + self.overhead.value / 2 + delay
-            slot = self._underway[order.worker.id] = _Underway(order, since)
+            slot = self._underway[order.worker.id] = _Underway(
+                order, since, self.seen.get(order.worker.id, 0)
+            )
         return slot
 
     def _adopt(self, trial: int, segment: Segment) -> None:
         """A clone starts from its donor's cost, which its new hyperparameters may change."""
         self._segments[trial] = segment
+        self._measured_on.pop(trial, None)
         donor = segment.parent.trial if segment.parent else None
         self._belief.set(trial, self._typical, self._variety, like=donor)
         self._costs[trial] = math.exp(self._belief.mean[trial])
@@ -179,13 +202,13 @@ class Estimates:
         elif order.moved:
             at_hand = order.worker.node in order.holders
             (self.load if at_hand else self.fetch).add(event.load_seconds)
-        slot = self._underway.pop(order.worker.id, None)
-        reported = slot.done if slot and slot.order is order else 0
-        before = max(0, self.seen.get(order.worker.id, 0) - reported)
-        cold = max(WARM_UP - before, event.build_seconds > 0)
-        self._measure(order, times[min(cold, len(times) - 1) :], len(times))
+        slot = self._slot(order)
+        del self._underway[order.worker.id]
+        cold = max(WARM_UP - slot.before, event.build_seconds > 0)
+        self._measure(order, times[min(cold, len(times) - 1) :], slot.before + len(times))
 
-    def _measure(self, order: Slice, times: Sequence[float], steps: int = 1) -> None:
+    def _measure(self, order: Slice, times: Sequence[float], steps: int) -> None:
+        """`steps` is how many the worker has now taken in all."""
         worker, trial, belief = order.worker.id, order.trial, self._belief
         count = len(times)
         mean = max(sum(times) / count, 1e-9)
@@ -194,37 +217,40 @@ class Estimates:
         known = self._segments.get(trial)
         if known is None or order.segment.id > known.id:
             self._adopt(trial, order.segment)
+        if trial not in self._measured_on and order.segment.parent is None:
+            belief.set(trial, self._typical, self._variety)  # more is known than at its birth
         if worker not in self._speeds:
             belief.set(worker, math.log(self.speed(worker)), 1e4 if self.blind else _NEW_WORKER)
         noise = self.noise.value / count + _MISFIT
         error = math.log(mean) - belief.mean[trial] + belief.mean[worker]
         seen = self.seen.get(worker, 0)
         belief.doubt(worker, _DRIFT)
-        if error**2 > _SURPRISE * (belief.spread(trial, worker) + noise):
-            belief.doubt(worker if seen <= WARM_UP or not self._is_new(order) else trial, error**2)
-        elif 0 < seen <= WARM_UP and error < -0.25:
+        before = self._measured_on.get(trial)
+        self._measured_on[trial] = worker
+        if before is None and seen > WARM_UP:
+            self._variety += (max(error**2 - noise, _LEAST_VARIETY) - self._variety) / 4
+        if 0 < seen <= WARM_UP and before == worker and error < -0.25:
             belief.doubt(worker, error**2)
+        elif error**2 > _SURPRISE * (belief.spread(trial, worker) + noise):
+            # What has not changed since the last measurement cannot be the cause.
+            if before != worker:
+                belief.doubt(trial, error**2)
+            belief.doubt(worker, error**2 * (0.05 if before is None and seen > WARM_UP else 1))
         self.surprises += abs(error) > 0.35 or not seen
         for key in belief.learn(trial, worker, math.log(mean), noise):
             if isinstance(key, str):
                 self._speeds[key] = math.exp(belief.mean[key])
             elif isinstance(key, int):
                 self._costs[key] = math.exp(belief.mean[key])
-        self.seen[worker] = seen + steps
+        self.seen[worker] = steps
+        if not seen and steps == 1:
+            self._cold[worker] = self._speeds[worker]
+        elif steps > WARM_UP and worker in self._cold:
+            self._warming = max(self._warming, 1.0, self._speeds[worker] / self._cold.pop(worker))
         if seen <= WARM_UP and (len(self._offsets) < 64 or worker in self._offsets):
             self._offsets[worker] = math.log(self._speeds[worker] / self._priors[worker])
             self._scale = math.exp(sum(self._offsets.values()) / len(self._offsets))
         self._updates += 1
-        if self._updates >= 2 * len(self._costs):
-            self._survey()
-
-    @staticmethod
-    def _is_new(order: Slice) -> bool:
-        return order.start == order.segment.start
-
-    def _survey(self) -> None:
-        self._updates = 0
-        logs = [self._belief.mean[trial] for trial in self._costs]
-        self._typical = sum(logs) / len(logs)
-        variance = sum((x - self._typical) ** 2 for x in logs) / len(logs)
-        self._variety = max(variance, self._variety / 4, 0.02**2)
+        if self._updates >= len(self._costs):
+            self._updates = 0
+            self._typical = sum(belief.mean[i] for i in self._costs) / len(self._costs)

@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 
 from hpc_tune.core import events as ev
+from hpc_tune.core.model import Trial, Worker
 from hpc_tune.core.state import State
 from hpc_tune.scheduling.estimates import WARM_UP, Estimates
 from hpc_tune.scheduling.levelling import Leveller
@@ -84,9 +85,9 @@ class Fusion:
         floor = state.floor if state.rules.population else 0
         shape = floor, len(state.workers), not state.unborn
         small = len(state.live) <= MOST_TRIALS
-        if self._outlook and shape == self._shape and not small:
-            if self._age * 10 < len(state.live):
-                return self._outlook, False
+        young = not small and self._age * 10 < len(state.live)
+        if self._outlook and shape == self._shape and young:
+            return self._outlook, False
         if self._outlook is None or shape != self._shape:
             self._estimates.keep_only(state)
             self._used = {w: time for w, time in self._used.items() if w in state.workers}
@@ -113,7 +114,7 @@ class Fusion:
         """With only the probes to go by: slices that they say will end together, and soon."""
         speed = self._estimates.speed
         idle = sorted(state.idle.values(), key=lambda w: -speed(w.id))
-        pairs = []
+        pairs: list[tuple[Trial, Worker]] = []
         for trial in state.ready.values():
             if not idle or len(pairs) + len(state.running) >= seats(state):
                 break
@@ -147,8 +148,9 @@ class Fusion:
                 hopes[worker.id] = hope
         # Trials that the fastest workers hold are spared, unless there are no others.
         trials = sorted(state.ready.values(), key=lambda t: outlook.usable.get(t.worker or "", 0))
-        room = min(seats(state) - len(state.running), max(1, len(state.live) // 2))
-        names = sorted(hopes, key=lambda name: -hopes[name])[:room]
+        away = sum(name not in outlook.usable for name in state.running)
+        room = min(seats(state) - len(state.running), math.ceil(seats(state) / 3) - away)
+        names = sorted(hopes, key=lambda name: -hopes[name])[: max(0, room)]
         return [
             ev.Run(trial.id, name, WARM_UP + 1, 2 * outlook.cost / slowest)
             for trial, name in zip(trials, names, strict=False)
@@ -170,7 +172,7 @@ class Fusion:
                     self._leveller = None
                     continue
                 if decision.worker not in estimates.seen:
-                    brief = 25 * estimates.overhead.value * estimates.speed(decision.worker)
+                    brief = estimates.shortest_slice * estimates.speed(decision.worker)
                     steps = min(decision.steps, max(WARM_UP, round(brief)))
                     decision = ev.Run(decision.trial, decision.worker, steps, decision.seconds)
             kept.append(decision)
@@ -190,7 +192,9 @@ class Fusion:
         A node that can be preempted is not counted on, and two hosts stay for second copies.
         """
         last_stretch = outlook.closing and outlook.target == state.rules.steps
-        if not last_stretch or len(state.workers) <= seats(state) + 1:
+        spare = len(state.workers) - seats(state) - 1
+        # In batches on a large cluster, where looking for them after every slice costs too much.
+        if not last_stretch or spare <= len(state.workers) // 10:
             return []
         estimates = self._estimates
         steady = [

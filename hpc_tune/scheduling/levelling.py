@@ -16,8 +16,15 @@ from hpc_tune.core.state import State
 from hpc_tune.scheduling.estimates import Estimates
 from hpc_tune.scheduling.outlook import TIE, Outlook
 
-P = dict(lag=0.4, keep=0.5, lam=4, lamc=2, floor=0.2, theta=0.7, tol=0.3, sample=40)
-_BATCH = 25  # a slice lasts at least this many times its overhead, where the generation allows
+# Chosen on random simulated clusters; none is critical. The band is the gap that staleness allows.
+_LAG = 0.4  # of the band: how far behind the average a trial may fall
+_KEEP = 0.5  # of the band: how far ahead of a waiting trial one may be and keep its worker
+_HEAD_START = 0.6  # of the band, between the best trial and the worst
+_RESCUE = 0.55  # of what faster workers could make up before the end, the share to count on
+_THRIFT = 3.5  # a swap must close this many times the work that it costs
+_RISK = 2.5  # standard deviations by which a slow worker's last step may overrun
+_SAMPLE = 40  # running slices to consider for a swap
+_CROWD = 4  # of idle workers; beyond it, not all are asked again at every event
 
 
 class Leveller:
@@ -28,7 +35,9 @@ class Leveller:
         self._awaited: dict[str, Slice] = {}  # by the idle worker that had it cut short
         self._summoned: set[str] = set()
         self._prefetches: list[tuple[float, int, Slice]] = []
-        self._promised: dict[str, int] = {}
+        self._promised: dict[str, int] = {}  # the trial that was fetched for each worker
+        self._reserved: set[int] = set()  # the trials so promised
+        self._unserved: set[str] = set()
         self._turn = 0
         self.adopt(outlook)
 
@@ -44,6 +53,7 @@ class Leveller:
         self._promised = {
             w: i for w, i in self._promised.items() if w in outlook.usable and i in state.ready
         }
+        self._reserved = set(self._promised.values())
         self._last = {t.worker: t.id for t in state.ready.values() if t.worker} | {
             w: i for w, i in self._last.items() if w in state.workers
         }
@@ -59,18 +69,28 @@ class Leveller:
                 insort(self._pool, key)
         decisions: list[ev.Decision] = []
         idle = [name for name in state.idle if name in usable]
+        if len(idle) > _CROWD:
+            idle = [name for name in idle if not self._waits(name)]
         self._unserved = set(idle)
+        refusals = 0
         for name in sorted(idle, key=usable.__getitem__, reverse=True):
             self._unserved.discard(name)
-            worker = state.idle[name]
+            worker, served = state.idle[name], []
             if trial := self._choose(worker, now):
-                decisions += self._serve(worker, trial, now)
+                served = self._serve(worker, trial, now)
             elif not self._waits(name):
-                relief = self._relieve(worker, now)
-                decisions += relief
-                if not self._waits(name) and not self._pool:
-                    break
+                served = self._relieve(worker, now)
+            decisions += served
+            self._reserved.discard(self._promised.pop(name, -1))
+            # What these could not use, slower workers cannot either.
+            refusals += not served and not self._waits(name)
+            if refusals > (_CROWD if self._pool else 0) and not self._left_home():
+                break
         return decisions + self._prefetch(now)
+
+    def _left_home(self) -> bool:
+        """Is the next trial one that faster workers passed over, for its own worker's sake?"""
+        return bool(self._pool) and self._state.ready[self._pool[0][2]].worker in self._unserved
 
     def _key(self, trial: Trial) -> tuple[float, float, int]:
         return self._level(trial), -self._estimates.cost(trial.id), trial.id
@@ -79,7 +99,9 @@ class Leveller:
         """How far on a trial is, in work. The staleness bound counts steps, and the end time."""
         if self._outlook.closing:
             return -self._outlook.work_left(trial, self._estimates, done)
-        return (trial.step + done) * self._outlook.cost
+        # Good trials get a head start, so that they are there to be cloned when poor ones arrive.
+        handicap = _HEAD_START * self._band * (trial.standing - 0.5) if self._band < math.inf else 0
+        return (trial.step + done) * self._outlook.cost + handicap
 
     def _remove(self, number: int) -> None:
         if key := self._keys.pop(number, None):
@@ -102,22 +124,23 @@ class Leveller:
         if worker.id in self._summoned:
             return other if self._level(other) < self._level(own) else own
         gap = abs(self._level(own) - self._level(other))
-        if gap <= 4 * self._estimates.fetch.value * speed + 0.5 * outlook.cost:
+        if gap <= 4 * self._estimates.move * speed + 0.5 * outlook.cost:
             return own
         if not leads:
             return own if self._safe_steps(own, worker, now) >= 1 else other
         if outlook.closing:
             return own if -self._level(own) / speed <= self._slack(other, speed, now) else other
-        return own if gap <= P["keep"] * self._band else other
+        return own if gap <= _KEEP * self._band else other
 
     def _first(self, worker: Worker, laggard: bool) -> Trial | None:
         """From one end of the pool, passing over trials that are as well off where they are."""
         state, usable = self._state, self._outlook.usable
         keys = iter(self._pool) if laggard else reversed(self._pool)
         promised = self._promised.get(worker.id, -1)
-        if promised in self._keys and state.allows(state.ready[promised], worker):
+        summoned = worker.id in self._summoned
+        if promised in self._keys and not summoned and state.allows(state.ready[promised], worker):
             return state.ready[promised]
-        taken = set(self._promised.values()) if len(self._pool) > len(self._promised) else ()
+        taken = () if summoned else self._reserved
         passed = None
         for _, _, number in keys:
             trial = state.ready[number]
@@ -149,10 +172,10 @@ class Leveller:
             if work <= speed * left:
                 return math.inf
             faster = max(1, min(faster, bisect_left(self._falling, -outlook.pace)))
-            rescue = speed + P["theta"] * (self._sums[faster] / faster - speed)
+            rescue = speed + _RESCUE * (self._sums[faster] / faster - speed)
             return (rescue * left - work) / (rescue - speed) * speed / cost
         front = outlook.front * outlook.cost + outlook.pace * (now - outlook.time)
-        room = self._level(trial) - front + P["lag"] * self._band
+        room = self._level(trial) - front + _LAG * self._band
         loss = outlook.pace * cost / speed - outlook.cost
         return room / loss if loss > 0 else math.inf if room > -0.2 * self._band else 0.0
 
@@ -161,24 +184,25 @@ class Leveller:
         speed, each = outlook.usable[worker.id], estimates.step_time(trial.id, worker.id)
         safe = self._safe_steps(trial, worker, now)
         self._summoned.discard(worker.id)
-        if safe < 0.7:
+        too_slow = outlook.closing and self._too_slow(worker, trial, now)
+        if safe < 0.7 or too_slow:
             if self._waits(worker.id):
                 return []
             if partner := self._partner(worker, trial, now):
                 self._summoned.add(partner.worker.id)
                 return self._await(worker, partner, now)
-            if outlook.closing and self._too_slow(worker, trial, now):
+            if too_slow:
                 return []
         self._remove(trial.id)
         steps = float(state.room(trial))
         if outlook.closing and self._pool:
             slack = self._slack(state.ready[self._pool[0][2]], max(speed, outlook.pace), now)
-            steps = min(steps, max(slack, P["floor"] * (outlook.end - now)) / each)
-        least = _BATCH * estimates.overhead.value / each
+            steps = min(steps, max(slack, (outlook.end - now) / 5) / each)
+        least = estimates.shortest_slice / each
         count = min(state.room(trial), max(1, round(least), int(min(steps, safe) + 0.3)))
         self._last[worker.id] = trial.id
         self._awaited.pop(worker.id, None)
-        self._promised.pop(worker.id, None)
+        self._reserved.discard(trial.id)
         setup = estimates.setup(state, trial, worker)
         return [ev.Run(trial.id, worker.id, count, 2 * setup + (1.3 * count + 1) * each)]
 
@@ -186,16 +210,18 @@ class Leveller:
         """Would one step here end the trial late, even with the fastest worker for the rest?"""
         outlook, cost = self._outlook, self._estimates.cost(trial.id)
         fastest = -self._falling[0]
-        end = now + cost / outlook.usable[worker.id] + (-self._level(trial) - cost) / fastest
-        others = len(self._pool) * outlook.cost / self._sums[-1]
-        return end > max(outlook.end, now + others - self._level(trial) / fastest) + P["tol"] * (
-            outlook.cost * len(self._names) / self._sums[-1]
-        )
+        speed = outlook.usable[worker.id]
+        if speed * 1.5 > fastest:
+            return False
+        risk = 1 + _RISK * math.sqrt(self._estimates.noise.value)
+        end = now + risk * cost / speed + (-self._level(trial) - cost) / fastest
+        queue = len(self._pool) * outlook.cost / self._sums[-1]
+        return end > max(outlook.end, now + queue - self._level(trial) / fastest)
 
     def _sample(self, first: int, last: int) -> list[Slice]:
         """Some of the slices on the workers in this range of ranks, and others next time."""
         self._turn += 1
-        stride = max(1, math.ceil((last - first) / P["sample"]))
+        stride = max(1, math.ceil((last - first) / _SAMPLE))
         names = self._names[first + self._turn % stride : last : stride]
         return [order for name in names if (order := self._state.running.get(name))]
 
@@ -203,8 +229,7 @@ class Leveller:
         """The faster worker with which a swap gains most, for the wait that it takes."""
         state, outlook, estimates = self._state, self._outlook, self._estimates
         speed, level = outlook.usable[worker.id], self._level(trial)
-        move = estimates.fetch.value + estimates.overhead.value
-        thrift = P["lamc"] if outlook.closing else P["lam"]
+        move = estimates.move + estimates.overhead.value
         best, most = None, 0.0
         for order in self._sample(0, bisect_left(self._falling, -speed * TIE)):
             name = order.worker.id
@@ -213,7 +238,7 @@ class Leveller:
             done, end = estimates.position(order, now)
             faster = outlook.usable[name]
             gain = (self._level(state.trials[order.trial], done) - level) * (1 - speed / faster)
-            gain -= thrift * ((end - now) * speed + move * (speed + faster))
+            gain -= _THRIFT * ((end - now) * speed + move * (speed + faster))
             if gain > most:
                 best, most = order, gain
         return best
@@ -222,9 +247,9 @@ class Leveller:
         """With nothing to do, take over from the slower worker that would end last."""
         state, outlook, estimates = self._state, self._outlook, self._estimates
         speed = outlook.usable[worker.id]
-        move = estimates.fetch.value + estimates.overhead.value
+        move = estimates.move + estimates.overhead.value
         orders = list(state.running.values())
-        if len(orders) > 4 * P["sample"]:
+        if len(orders) > 4 * _SAMPLE:
             orders = self._sample(bisect_left(self._falling, -speed / TIE), len(self._names))
         best, latest = None, 0.0
         for order in orders:
@@ -248,7 +273,8 @@ class Leveller:
         """Arrange to fetch the worker's next checkpoint shortly before this slice ends."""
         estimates = self._estimates
         length = order.steps * estimates.step_time(order.trial, order.worker.id)
-        if self._pool and estimates.fetch.value - estimates.load.value > 0.005 * length:
+        spare = len(self._state.live) > len(self._names)
+        if spare and estimates.fetch.value - estimates.load.value > 0.005 * length:
             at = order.sent + 0.9 * length - 2 * estimates.fetch.value
             heapq.heappush(self._prefetches, (at, order.id, order))
 
@@ -260,7 +286,8 @@ class Leveller:
             name = order.worker.id
             if state.running.get(name) is order and name in outlook.usable:
                 trial = self._first(order.worker, outlook.usable[name] * TIE >= outlook.pace)
-                if trial and trial.checkpoint and trial.id not in self._promised.values():
+                if trial and trial.checkpoint and trial.id not in self._reserved:
+                    self._reserved.add(trial.id)
                     self._promised[name] = trial.id
                     decisions.append(ev.Prefetch(trial.id, name))
         return [*decisions, ev.Wake(self._prefetches[0][0] if self._prefetches else math.inf)]

@@ -13,7 +13,7 @@ from hpc_tune.scheduling.timetable import Annealing, Handover, Problem, Timetabl
 MOST_WORKERS = 12
 MOST_TRIALS = 24
 
-_TRY_SECONDS = 3e-5  # about what trying one timetable takes; the scheduler reads no clock
+_TRY_SECONDS = 2e-5  # about what trying one timetable takes; the scheduler reads no clock
 _SHARE = 0.02  # of a timetable's length may go on searching for it, while the workers train
 _THOROUGH = 3000  # tries
 _BURST = 80  # tries at a time
@@ -109,7 +109,7 @@ class Planner:
             worker_free=[begun[w][1] - now if w in begun else 0.0 for w in self._workers],
             held=list(held.values()),
             overhead=estimates.overhead.value,
-            move=estimates.fetch.value,
+            move=estimates.move,
             softness=0.015 * ahead + 0.5 * jitter,
             reluctance=0.001 * min(length, 30 * step) + 0.2 * jitter / len(held),
         )
@@ -188,7 +188,7 @@ class Planner:
         decisions: list[ev.Decision] = []
         wake = now + _PAUSE if self._search else math.inf
         due: dict[str, tuple[int, int]] = {}  # each worker's next leg, if it is its trial's too
-        placed: set[int] = set()
+        placed: dict[int, set[str]] = {}  # where each trial's legs so far are
         queues: dict[str, list[int]] = {}
         for number, name, steps in self._order:
             queue = queues.setdefault(name, [])
@@ -202,9 +202,8 @@ class Planner:
                     if trial.checkpoint and current.worker.node not in state.holders(trial):
                         decisions.append(ev.Prefetch(number, name))
             elif due.get(name, (-1, 0))[0] == number and set(queue) == {number}:
-                if all(i != number or w == name for i, w, _ in self._order):
-                    due[name] = number, due[name][1] + steps
-            placed.add(number)
+                due[name] = number, due[name][1] + steps * (placed[number] == {name})
+            placed.setdefault(number, set()).add(name)
             queue.append(number)
 
         for name, order in state.running.items():
@@ -214,7 +213,7 @@ class Planner:
             each = estimates.step_time(order.trial, name)
             if done + more < order.steps and not estimates.is_trimmed(order):
                 # In mid-step, the estimate of which step is under way is least likely to be out.
-                middle = end + (more - 0.55) * each
+                middle = end + (more - 0.55) * each - 1.5 * estimates.overhead.value
                 if middle <= now + 1e-9:
                     decisions.append(estimates.trim(order, now))
                 else:

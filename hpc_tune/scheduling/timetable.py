@@ -154,7 +154,20 @@ class Problem:
             for steps in {max(1, round(bound / rounds / each)) for rounds in (2, 3, 5, 8)}:
                 length = steps * each * 1.02 + change
                 beats += [(free, length), (free - each, length)]
-        return [[], *(self._levelled(first, length) for first, length in beats if length > 0)]
+        levelled = (self._levelled(first, length) for first, length in beats if length > 0)
+        each, free = cost / self.speeds[slowest[0]], self.worker_free[slowest[0]]
+        turn = max(1, round(bound / len(self.steps) / each)) * each
+        return [[], *levelled, self._rotation(free + turn - each * (free > 0), turn + change)]
+
+    def _rotation(self, first: float, length: float) -> list[Handover]:
+        """Each trial has a turn on each worker, which is even if trials and turns are alike."""
+        ring = [trial for trial in self.held if trial >= 0]
+        ring += [trial for trial, worker in enumerate(self.home) if worker < 0]
+        return [
+            (first + (turn - 1) * length * 1.01, worker, ring[(worker + turn) % len(ring)])
+            for turn in range(1, len(ring))
+            for worker in range(min(len(ring), len(self.speeds)))
+        ]
 
     def _levelled(self, first: float, length: float) -> list[Handover]:
         """At each look, the trial with most work left goes to the fastest worker, and so on."""

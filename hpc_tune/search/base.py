@@ -53,6 +53,10 @@ class Search:
         """
         return Fate.STOP if trial.broken else Fate.CONTINUE
 
+    def standing(self, trial: Trial) -> float:
+        """At a generation's end: from 0 for a likely donor at the next, to 1 for a likely clone."""
+        return 0.5
+
     def finish(self, trial: Trial) -> None:
         """The trial is done or has failed."""
 

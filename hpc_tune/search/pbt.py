@@ -65,7 +65,9 @@ class PBT(Search):
         ruined = not math.isfinite(merit)
         escaped = self._escaped(trial, live)
         if not complete and not self._enough(scores, live):
-            return Fate.WAIT if ruined or escaped else Fate.CONTINUE
+            return (
+                Fate.WAIT if ruined or escaped or self._last_chance(trial, live) else Fate.CONTINUE
+            )
         place = scores.place(trial.id)
         condemned = self._is_low(place, count, count if complete else live)
         if not (ruined or condemned or (escaped and place >= count / 2)):
@@ -81,6 +83,12 @@ class PBT(Search):
         if donor is None:  # `trials` was raised on a resume, so the share outgrew what was kept
             donor = scores.donors[scores.order[0][1]]
         return Clone(donor, self.explore(donor, rng))
+
+    def standing(self, trial: Trial) -> float:
+        scores = self._scores.get(trial.reached)
+        if scores is None or trial.id not in scores.merit or trial.segment.start == trial.reached:
+            return super().standing(trial)
+        return (scores.place(trial.id) + 0.5) / len(scores.order)
 
     def explore(self, donor: Checkpoint, rng: Random) -> Config:
         """The config with which a clone of `donor` goes on."""
@@ -138,6 +146,12 @@ class PBT(Search):
 
     def _enough(self, scores: _Scores, live: int) -> bool:
         return len(scores.order) >= max(2, min(math.ceil(live / 3), _SAMPLE))
+
+    def _last_chance(self, trial: Trial, live: int) -> bool:
+        """Is it so far ahead that it would end without ever having been compared?"""
+        before = self._scores.get(trial.reached - self.rules.interval)
+        last = trial.reached + self.rules.interval >= self.rules.steps
+        return last and before is not None and not self._enough(before, live)
 
     def _escaped(self, trial: Trial, live: int) -> bool:
         """Did it pass an earlier generation's end before the scores that condemn it had come?"""

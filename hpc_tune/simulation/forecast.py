@@ -53,7 +53,7 @@ class Forecast:
 
 def parse_groups(texts: Sequence[str]) -> list[Group]:
     groups: dict[str, Group] = {}
-    for text in (part for text in texts for part in re.split(r"[,\s]+(?=[^=,\s]+=)", text)):
+    for text in (part for word in texts for part in re.split(r"[,\s]+(?=[^=,\s]+=)", word)):
         name, equals, rest = (part.strip() for part in text.partition("="))
         time, times, count = rest.lower().replace("*", "x").replace("\u00d7", "x").partition("x")
         try:
