@@ -15,7 +15,7 @@ from unittest import mock
 import click
 
 from benchmarks import tune_run
-from benchmarks.cases import PACED, Case, Tune
+from benchmarks.cases import NOISY, PACED, Case, Tune, Workload
 from benchmarks.compare import SHARED, run_case
 
 # Asynchronous clones skip steps, so those runs end when all trials together have taken 300.
@@ -27,7 +27,7 @@ SYSTEMS = {
 }
 
 
-def measure(name: str, seed: int) -> dict[str, float]:
+def measure(name: str, workload: Workload, seed: int) -> dict[str, float]:
     """The usual harness, whose driver is swapped for `drive` where FusionPBT is measured."""
     start = tune_run.start
 
@@ -39,7 +39,7 @@ def measure(name: str, seed: int) -> dict[str, float]:
 
     folder = Path(tempfile.mkdtemp(prefix=f"hpc_tune-{name}-", dir=SHARED))
     with mock.patch.object(tune_run, "start", start_ours):
-        figures = run_case(Case(name, "paced", PACED, SYSTEMS[name]), seed, folder)
+        figures = run_case(Case(name, "paced", workload, SYSTEMS[name]), seed, folder)
     shutil.rmtree(folder)
     return figures
 
@@ -55,11 +55,12 @@ def drive(args: list[str]) -> None:
 @click.command(help=__doc__)
 @click.option("--systems", default="fusion-1,stock-async", help=", ".join(SYSTEMS))
 @click.option("--seed", type=int, default=0)
-def main(systems: str, seed: int) -> None:
+@click.option("--uneven", is_flag=True, help="Speeds that are not multiples, with 10% noise.")
+def main(systems: str, seed: int, uneven: bool) -> None:
     if unknown := [name for name in systems.split(",") if name not in SYSTEMS]:
         raise click.BadParameter(f"no system {unknown[0]}; there are {', '.join(SYSTEMS)}")
     for name in systems.split(","):
-        figures = measure(name, seed)
+        figures = measure(name, NOISY if uneven else PACED, seed)
         shown = "efficiency", "gap", "steps", "seconds", "moves", "clones", "processes"
         click.echo(f"{name}: " + ", ".join(f"{key} {figures[key]:.3g}" for key in shown))
 

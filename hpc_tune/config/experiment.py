@@ -132,7 +132,8 @@ class Experiment(File):
     @model_validator(mode="after")
     def _grid_fits(self) -> Self:
         method = self.search.method
-        axes = {k: len(d.values) for k, d in self.domains.items() if getattr(d, "grid", False)}
+        choices = {k: d for k, d in self.domains.items() if isinstance(d, Choice)}
+        axes = {key: len(choice.values) for key, choice in choices.items() if choice.grid}
         points = math.prod(axes.values())
         if method == "optuna" and axes:
             raise MisfitError(("space", *next(iter(axes))), "optuna takes no grid; use choice")

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 from ray import tune
-from ray.tune.search import Searcher
+from ray.tune.search import Searcher, sample
 from ray.tune.search.variant_generator import generate_variants
 
 from hpc_tune.config.python import plain
@@ -101,10 +101,14 @@ def _merge(config: Config, given: Mapping[str, Any]) -> Config:
 
 
 def _resolve(config: Config, sources: Mapping[Key, Any]) -> Config:
-    for key, source in sources.items():
-        assign(config, key, tune.sample_from(source) if callable(source) else source)
-    _, resolved = next(generate_variants(config))
-    return dict(plain(resolved, "config"))
+    """Functions go last, as they may read the other values."""
+    sources = {k: tune.sample_from(s) if callable(s) else s for k, s in sources.items()}
+    for functions in (False, True):
+        for key, source in sources.items():
+            if isinstance(source, sample.Function) == functions:
+                assign(config, key, source)
+        _, config = next(generate_variants(config))
+    return dict(plain(config, "config"))
 
 
 @contextlib.contextmanager

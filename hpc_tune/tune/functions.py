@@ -70,7 +70,7 @@ class FunctionGuest(Guest):
 
     def begin(self, stay: Stay, state: dict[str, Any] | None) -> None:
         self.close()
-        inner = state["tune"] if state else {"files": None, "step": 0}
+        inner: dict[str, Any] = state["tune"] if state else {"files": None, "step": 0}
         self._stay = stay
         self._files: Files | None = inner["files"]
         self._saved_at: int = inner["step"]

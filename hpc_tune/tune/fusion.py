@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 
 SURVEY_SECONDS = 2.0  # between looks for nodes that have come or gone
 _STEP = "training_iteration"
+_ENDED = Trial.TERMINATED, Trial.ERROR
 
 
 class FusionPBT(PopulationBasedTraining):
@@ -32,7 +33,9 @@ class FusionPBT(PopulationBasedTraining):
     def __init__(self, *args: Any, staleness: int | None = 1, **kwargs: Any) -> None:
         if staleness is not None and (type(staleness) is not int or staleness < 0):
             raise InputError(f"staleness: expected 0, 1, 2, ... or None, got {staleness!r}")
-        super().__init__(*args, **kwargs | ({"synch": True} if staleness == 0 else {}))
+        if staleness == 0:
+            kwargs["synch"] = True
+        super().__init__(*args, **kwargs)
         given = private.settings_of(self, "time_attr", "perturbation_interval", "synch")
         self._unit, self._generation = given["time_attr"], given["perturbation_interval"]
         self.staleness = 0 if given["synch"] else staleness
@@ -45,8 +48,9 @@ class FusionPBT(PopulationBasedTraining):
 
     def on_trial_add(self, tune_controller: Any, trial: Trial) -> None:
         super().on_trial_add(tune_controller, trial)
-        self._request = self._request or trial.placement_group_factory
-        if trial.placement_group_factory.bundles != self._request.bundles:
+        request: Any = trial.placement_group_factory
+        self._request = first = self._request or request
+        if request.bundles != first.bundles:
             raise InputError("FusionPBT needs every trial to ask for the same resources")
         if trial.status in (Trial.PENDING, Trial.PAUSED):
             self._note_progress(
@@ -67,8 +71,8 @@ class FusionPBT(PopulationBasedTraining):
         waiting, ceiling = self._waiting(), self._ceiling()
         if self.staleness and self._times[trial] >= ceiling:
             return self.PAUSE
-        is_function = issubclass(trial.get_trainable_cls(), FunctionTrainable)
-        if is_function and not result.get("should_checkpoint"):
+        kind = trial.get_trainable_cls()  # type: ignore[no-untyped-call]
+        if issubclass(kind, FunctionTrainable) and not result.get("should_checkpoint"):
             self._seating.nimble.discard(trial)
             if seat := self._seating.seat_of(trial):
                 seat.promised = None  # its next checkpoint may be far off
@@ -120,7 +124,7 @@ class FusionPBT(PopulationBasedTraining):
         for seat in self._seating.seats:
             if isinstance(seat.trial, Trial) and seat.trial.status not in ("RUNNING", "PENDING"):
                 seat.trial = None
-        self._times = {t: at for t, at in self._times.items() if not t.is_finished()}
+        self._times = {t: at for t, at in self._times.items() if t.status not in _ENDED}
         paused = [trial for trial in self._times if trial.status == Trial.PAUSED]
         if self.staleness != 0:
             ceiling = self._ceiling()

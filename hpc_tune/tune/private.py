@@ -100,15 +100,15 @@ def resources_of(trainable: Any) -> Any:
 def pickled(value: Any) -> bytes:
     """The objects of tune.with_parameters travel with it, and not through Ray's object store."""
 
-    class Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
+    class Pickler(cloudpickle.CloudPickler):
         def reducer_override(self, item: Any) -> Any:
             if isinstance(item, _ParameterRegistry):
                 held = {key: ray.get(reference) for key, reference in item.references.items()}
                 return dict, (held | item.to_flush,)
-            return super().reducer_override(item)
+            return super().reducer_override(item)  # type: ignore[no-untyped-call]
 
     with io.BytesIO() as file:
-        Pickler(file).dump(value)
+        Pickler(file).dump(value)  # type: ignore[no-untyped-call]
         return file.getvalue()
 
 

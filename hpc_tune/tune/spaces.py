@@ -13,7 +13,7 @@ from hpc_tune.core.space import Choice, Key, Range
 
 
 def leaves(space: Mapping[str, Any], key: Key = ()) -> dict[Key, Any]:
-    found = {}
+    found: dict[Key, Any] = {}
     for name, entry in space.items():
         if not isinstance(name, str):
             raise InputError(f"{place(key)}: has the key {name!r}; keys must be strings")

@@ -16,7 +16,9 @@ from hpc_tune.tune.guest import Guest
 
 
 def as_guest(found: Any, name: str) -> Guest:
-    if inspect.isclass(found):
+    if _is_class(found):
+        if not issubclass(found, tune.Trainable):
+            raise InputError(f"{name} is one of Tune's classes, but not a tune.Trainable")
         if found.step is tune.Trainable.step:
             raise InputError(f"{name} lacks step(); a tune.Trainable needs one")
         return ClassGuest(found, name)
@@ -33,7 +35,7 @@ def as_guest(found: Any, name: str) -> Guest:
 
 def never_moves(guest: Guest, found: Any, folder: Path) -> str | None:
     """The reason, where that is plain without running it."""
-    if inspect.isclass(found):
+    if _is_class(found):
         return guest.obstacle
     if not inspect.isfunction(found) or "report" not in found.__code__.co_names:
         return None
@@ -62,9 +64,7 @@ def resources_of(found: Any) -> dict[str, Any]:
     remedy = "pass resources={'cpus': ..., 'gpus': ...} instead"
     try:
         request = (
-            found.default_resource_request({})
-            if inspect.isclass(found)
-            else private.resources_of(found)
+            found.default_resource_request({}) if _is_class(found) else private.resources_of(found)
         )
     except LookupError:
         request = Ellipsis
@@ -85,3 +85,7 @@ def resources_of(found: Any) -> dict[str, Any]:
     if "memory" in bundle:
         resources["mem"] = f"{-(-bundle['memory'] // 2**20):.0f}M"
     return resources
+
+
+def _is_class(found: Any) -> bool:
+    return isinstance(found, type)

@@ -1,5 +1,6 @@
 """Ray's own examples, and FusionPBT, on the test cluster."""
 
+import json
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,6 +10,7 @@ from ray.tune.examples.pbt_function import pbt_function
 
 from hpc_tune.results.history import History
 from tests.api.pages import examples
+from tests.minicluster import REPO
 from tests.support import write_yaml
 
 pytestmark = pytest.mark.chaos
@@ -68,3 +70,12 @@ def test_the_guides_tuner_example_runs(cluster, shared):
     settings = {"RAY_USAGE_STATS_ENABLED": "0", "HOME": str(shared)}
     done = cluster("on", "head1", sys.executable, shared / "tuning.py", env=settings)
     assert 0 < float(done.stdout.split()[-1]) < 1
+
+
+def test_fusion_pbt_shares_the_slow_node_keeps_its_bound_and_outlives_a_node(cluster, shared):
+    script = REPO / "tests/tune/fusion_drill.py"
+    lines = cluster("on", "head1", sys.executable, "-P", script, shared).stdout.splitlines()
+    seen = {k: v for x in lines if x.startswith("DRILL") for k, v in json.loads(x[5:]).items()}
+    assert [case["heights"] for case in seen.values()] == [[30, 30, 30]] * 3
+    assert seen["function"]["gap"] <= 10 and seen["function"]["on_slow"] > 1
+    assert seen["synchronous"]["gap"] <= 5 and seen["synchronous"]["on_slow"] > 1
