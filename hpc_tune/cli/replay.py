@@ -14,7 +14,7 @@ from hpc_tune.core.model import Segment
 
 @click.command("replay")
 @_running.run_argument
-@click.option("--out", type=_running.PATH, metavar="FILE", help="Save the weights, as export does.")
+@click.option("--out", type=_running.PATH, metavar="DIR", help="Save the model, as export does.")
 @click.option("--json", "as_json", is_flag=True, help="Write one JSON document instead.")
 def command(run: Path, out: Path | None, as_json: bool) -> None:
     """Train one model from scratch along the winning schedule, on this machine."""
@@ -34,8 +34,10 @@ def command(run: Path, out: Path | None, as_json: bool) -> None:
     if as_json:
         click.echo(json.dumps(finite(asdict(found)), indent=2))
         return
-    if out:
-        click.echo(f"wrote {out}")
+    for file in found.files:
+        click.echo(f"wrote {file}")
+    if out and not found.files:
+        click.echo("no weights: the trainable saved no checkpoint at that step", err=True)
     if found.reproduced:
         click.echo(f"reproduced exactly: {metric} {found.value!r} at step {found.steps}")
         return

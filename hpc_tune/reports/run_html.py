@@ -9,7 +9,7 @@ import jinja2
 import matplotlib
 
 from hpc_tune.reports.ranking_plots import _STYLE, _address
-from hpc_tune.reports.run_plots import Drawing, figures
+from hpc_tune.reports.run_plots import Drawing, close_family, figures
 
 
 def run_page(facts: dict[str, Any], drawing: Drawing) -> str:
@@ -19,7 +19,8 @@ def run_page(facts: dict[str, Any], drawing: Drawing) -> str:
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
     environment.filters |= {"show": _show, "duration": _duration}
     source = files("hpc_tune.reports").joinpath("run.html.j2").read_text(encoding="utf-8")
-    return environment.from_string(source).render(**facts, plots=plots, shares=drawing.shares)
+    branches = len(close_family(drawing.threads)), len(drawing.threads)
+    return environment.from_string(source).render(**facts, plots=plots, branches=branches)
 
 
 def _show(value: Any, digits: int = 5) -> str:

@@ -21,6 +21,7 @@ _COLOURS = (
 )
 _MOST_PANELS = 12
 _MOST_LABELS = 40
+_MOST_BRANCHES = 120
 _HUGE = 1e100  # beyond it, the arithmetic of axes overflows
 
 
@@ -40,7 +41,6 @@ class Thread:
 @dataclass(frozen=True)
 class Parameter:
     name: str
-    numeric: bool
     log: bool
 
 
@@ -146,8 +146,20 @@ def _draw_curves(axes: Axes, drawing: Drawing, name: str) -> None:
             axes.set_title("extremes are cut off", loc="right", fontsize=7, color="#5b6573")
 
 
+def close_family(threads: dict[int, Thread]) -> dict[int, Thread]:
+    """All of them, or where too many for a tree, those fewest clonings from the winning lineage."""
+    if len(threads) <= _MOST_BRANCHES:
+        return threads
+    distances: dict[int | None, float] = {}
+    for number, thread in threads.items():
+        distances[number] = 0 if thread.wins_until else distances.get(thread.parent, np.inf) + 1
+    near = [number for number in threads if distances[number] < np.inf] or list(threads)
+    most = max(_MOST_BRANCHES, sum(not distances[number] for number in near))
+    return {n: threads[n] for n in sorted(sorted(near, key=distances.__getitem__)[:most])}
+
+
 def _family(drawing: Drawing) -> Figure:
-    threads = drawing.threads
+    threads = close_family(drawing.threads)
     children = defaultdict(list)
     for number, thread in threads.items():
         children[thread.parent if thread.parent in threads else None].append(number)
@@ -187,7 +199,8 @@ def _schedule(drawing: Drawing) -> Figure:
     figure, panels = _panels(len(parameters))
     for index, (axes, parameter) in enumerate(zip(panels, parameters, strict=True)):
         heights = [thread.settings[index] for thread in threads]
-        if not parameter.numeric:
+        plain = all(type(h) in (int, float) and abs(h) < _HUGE for h in heights)
+        if not plain or (len(set(heights)) <= 6 and not parameter.log and _whole(heights)):
             heights = _as_categories(axes, heights)
         elif parameter.log:
             axes.set_yscale("log")
@@ -202,6 +215,10 @@ def _schedule(drawing: Drawing) -> Figure:
         axes.set_title(_short(parameter.name), loc="left")
         _step_axis(axes)
     return figure
+
+
+def _whole(values: Sequence[float]) -> bool:
+    return all(isinstance(value, int) for value in values)
 
 
 def _as_categories(axes: Axes, values: Sequence[Any]) -> list[int]:
@@ -265,6 +282,7 @@ def _staleness(drawing: Drawing) -> Figure:
 
 
 def _shares(shares: dict[str, float]) -> Figure:
+    shares = {k: v for n, (k, v) in enumerate(shares.items()) if not n or v >= 0.0005}
     figure, axes = _figure(2.2)
     colours = [_COLOURS[0], *[_FAINT] * (len(shares) - 1)]
     bars = axes.barh(list(shares), list(shares.values()), color=colours)

@@ -32,13 +32,12 @@ def stays(records: Iterable[Record]) -> list[Stay]:
 
     for r in records:
         if r["kind"] == "joined":
-            # Within a session, no worker joins twice without leaving.
-            if r.get("resumed") or r["worker"] in present:
+            if r.get("resumed"):
                 leave(list(present), clock)
             present[r["worker"]] = r
         elif r["kind"] == "left":
             leave([r["worker"]], r["time"])
-        clock = r.get("ended", r.get("time", clock))
+        clock = r.get("ended") or r.get("time") or clock
     leave(list(present), clock)
     return found
 

@@ -10,10 +10,10 @@ from typing import Any, BinaryIO
 from hpc_tune.core.errors import InputError
 from hpc_tune.reports.cells import safe_cell
 from hpc_tune.results.history import History, flat
-from hpc_tune.results.weights import new_file, refuse_existing, save_weights
+from hpc_tune.results.weights import MODEL_FILES, Output
 from hpc_tune.runs.progress import finite
 
-WEIGHTS, SCHEDULE, RESULTS = "weights.pt", "schedule.json", "results.csv"
+SCHEDULE, RESULTS = "schedule.json", "results.csv"
 _OWN_COLUMNS = "trial", "step", "worker", "step_seconds", "best_lineage"
 
 
@@ -26,36 +26,28 @@ class Exported:
 
 def export(run: Path, out: Path) -> Exported:
     history = History(run)
-    refuse_existing(out / WEIGHTS, out / SCHEDULE, out / RESULTS)
+    output = Output(out, [*MODEL_FILES, SCHEDULE, RESULTS])
     if not history.slices:
         history.require_best()
     history, state = _with_best_state(history)
-    written: list[Path] = []
-    missing = ""
-    try:
-        with new_file(out / RESULTS) as file:
-            _write_results(history, file)
-        written.append(out / RESULTS)
-        if history.best is None:
+    best, missing = history.best, ""
+    output.prepare()
+    with output.writing():
+        if best is None:
             missing = f'no weights or schedule: no trial has a finite "{history.experiment.metric}"'
-            return Exported(history, written, missing)
-        with new_file(out / SCHEDULE) as file:
-            file.write(json.dumps(schedule(history), indent=2).encode() + b"\n")
-        written.append(out / SCHEDULE)
-        if history.best.id in history.stored.archived:
-            with new_file(out / WEIGHTS) as file:
-                save_weights(state, file)
-            written.append(out / WEIGHTS)
+        elif best.id in history.stored.archived:
+            output.add_model(state)
         else:
             missing = "no weights: the best trial saved no checkpoint at that step"
-    except BaseException:
-        for path in written:  # so that the same command can be tried again
-            path.unlink()
-        raise
-    return Exported(history, written[::-1], missing)
+        if best:
+            with output.create(SCHEDULE) as file:
+                file.write(json.dumps(_schedule(history), indent=2).encode() + b"\n")
+        with output.create(RESULTS) as file:
+            _write_results(history, file)
+    return Exported(history, [out / name for name in output.written], missing)
 
 
-def schedule(history: History) -> dict[str, Any]:
+def _schedule(history: History) -> dict[str, Any]:
     best, experiment = history.require_best(), history.experiment
     return {
         "metric": experiment.metric,

@@ -10,6 +10,7 @@ from hpc_tune.config import Experiment
 from hpc_tune.core.errors import InputError
 from hpc_tune.core.events import Record
 from hpc_tune.core.model import Checkpoint, Segment
+from hpc_tune.core.space import Config, Constant, Key, lookup
 from hpc_tune.engine.snapshots import read_segments
 from hpc_tune.storage import read_run
 from hpc_tune.storage.folder import RunFolder, read_json
@@ -77,6 +78,19 @@ class History:
                     yield r, r["start"] + index + 1, {metric: value} | others
 
     @cached_property
+    def tuned(self) -> list[Key]:
+        """What is not constant in the space, and the keys that a searcher added to it."""
+        domains = self.experiment.domains
+        stated = {key[0] for key in domains}
+        added = ((key,) for s in self.segments.values() for key in s.config if key not in stated)
+        varying = (key for key, domain in domains.items() if not isinstance(domain, Constant))
+        return list(dict.fromkeys([*varying, *added]))
+
+    def settings(self, config: Config) -> list[Any]:
+        """In the order of `tuned`; None for what this config lacks."""
+        return [lookup(config, key) if key[0] in config else None for key in self.tuned]
+
+    @cached_property
     def ranking(self) -> dict[str, Any]:
         """Of the last session's nodes; empty where the run has none."""
         return read_json(self.run.ranking) or {}
@@ -84,7 +98,7 @@ class History:
 
 def flat(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """A nested config, under names such as optimizer.lr."""
-    found = {}
+    found: dict[str, Any] = {}
     for key, value in config.items():
         if isinstance(value, dict) and value:
             found |= flat(value, f"{prefix}{key}.")

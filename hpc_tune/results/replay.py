@@ -16,7 +16,7 @@ from hpc_tune.core import context
 from hpc_tune.core.errors import InputError, RunError
 from hpc_tune.core.model import Segment
 from hpc_tune.results.history import History
-from hpc_tune.results.weights import new_file, refuse_existing, save_weights
+from hpc_tune.results.weights import MODEL_FILES, Output
 from hpc_tune.runtime.hosting import Host, Order
 from hpc_tune.runtime.loading import as_trainable, import_trainable
 from hpc_tune.storage.cache import Cache
@@ -42,6 +42,7 @@ class Replayed:
     device: str
     threads: list[int]
     causes: list[str]  # what may explain a difference
+    files: list[str]
 
 
 def replay(
@@ -52,9 +53,9 @@ def replay(
     As in a worker, the process moves to the experiment's folder and imports the trainable.
     """
     history.require_best()
-    if out:
-        refuse_existing(out)
-        out = out.absolute()
+    output = Output(out, MODEL_FILES) if out else None
+    if output:
+        output.prepare()
     steps = _steps(history)
     import torch
 
@@ -64,11 +65,9 @@ def replay(
     try:
         cache = Cache([scratch.path], budget=2**62)
         values, last = _train(history, steps, cache, device, heard)
-        if out:
-            if not cache.has(last):
-                raise InputError(f"{out}: the trainable saved no checkpoint; leave out --out")
-            with new_file(out) as file:
-                save_weights(cache.load(last), file)
+        if output and cache.has(last):
+            with output.writing():
+                output.add_model(cache.load(last))
     finally:
         scratch.remove()
     pairs = enumerate(zip(values, steps, strict=False), 1)
@@ -76,8 +75,10 @@ def replay(
     reproduced = len(values) == len(steps) and values[-1] == steps[-1].value
     threads = sorted({step.threads or 1 for step in steps})
     causes = [] if reproduced else _causes(steps, device, len(values))
+    files = [str(output.folder / name) for name in output.written] if output else []
+    value, expected = values[-1], steps[-1].value
     return Replayed(
-        reproduced, values[-1], steps[-1].value, len(values), differs, device, threads, causes
+        reproduced, value, expected, len(values), differs, device, threads, causes, files
     )
 
 

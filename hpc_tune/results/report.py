@@ -4,13 +4,16 @@ import json
 import math
 import time
 from collections import Counter, defaultdict
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from hpc_tune.core.errors import InputError
-from hpc_tune.core.space import Constant, Range, lookup
+from hpc_tune.core.events import Record
+from hpc_tune.core.model import Segment
+from hpc_tune.core.space import Range
 from hpc_tune.reports.run_html import run_page
 from hpc_tune.reports.run_plots import Drawing, Parameter, Points, Thread
 from hpc_tune.results import accounts
@@ -44,7 +47,8 @@ def gather(history: History) -> tuple[dict[str, Any], Drawing]:
     stays = accounts.stays(history.records)
     nodes = _nodes(history, stays, usage)
     drawing = _drawing(history, stays, usage)
-    names = [".".join(k) for k, d in experiment.domains.items() if not isinstance(d, Constant)]
+    names = [".".join(key) for key in history.tuned]
+    settings = experiment.model_dump(exclude={"search": {"python"}})
     failures = [r for r in history.records if r["kind"] == "failure"]
     prices = [node["cost"] for node in nodes]
     facts = {
@@ -52,13 +56,13 @@ def gather(history: History) -> tuple[dict[str, Any], Drawing]:
         "state": read_status(history.run)["state"],
         "as_of": _stamp(max((r["ended"] for r in history.slices), default=None)),
         "experiment": experiment,
-        "settings": json.dumps(history.stored.session["experiment"], indent=2, ensure_ascii=False),
+        "settings": json.dumps(settings, indent=2, ensure_ascii=False),
         "counts": Counter(state["counts"]),
         "best": best,
         "usage": usage,
         "names": names,
         "schedule": [
-            (stretch, _settings(history, stretch.segment.config)) for stretch in history.lineage
+            (stretch, history.settings(stretch.segment.config)) for stretch in history.lineage
         ],
         "nodes": nodes,
         "node_hours": sum(node["hours"] for node in nodes),
@@ -73,11 +77,6 @@ def _stamp(moment: float | None) -> str:
     return "" if moment is None else time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(moment))
 
 
-def _settings(history: History, config: dict[str, Any]) -> list[Any]:
-    domains = history.experiment.domains
-    return [lookup(config, key) for key, d in domains.items() if not isinstance(d, Constant)]
-
-
 def _drawing(history: History, stays: list[accounts.Stay], usage: Usage) -> Drawing:
     rules = history.experiment.rules
     curves: defaultdict[int, defaultdict[str, Points]] = defaultdict(lambda: defaultdict(list))
@@ -87,7 +86,9 @@ def _drawing(history: History, stays: list[accounts.Stay], usage: Usage) -> Draw
         ends[r["segment"]] = step
         on_lineage = history.on_lineage(r["segment"], step)
         for name, value in metrics.items():
-            curves[r["segment"]][name].append((step, value))
+            if not (curve := curves[r["segment"]][name]):
+                curve += _donors_point(history.segments[r["segment"]], curves, name)
+            curve.append((step, value))
             if on_lineage:
                 winner[name].append((step, value))
     won = {stretch.segment.id: stretch.end for stretch in history.lineage}
@@ -99,15 +100,14 @@ def _drawing(history: History, stays: list[accounts.Stay], usage: Usage) -> Draw
             ends[number],
             won.get(number),
             curves[number],
-            _settings(history, segment.config),
+            history.settings(segment.config),
         )
         for number, segment in history.segments.items()
         if number in ends
     }
+    ranges = {k: d for k, d in history.experiment.domains.items() if isinstance(d, Range)}
     parameters = [
-        Parameter(".".join(key), isinstance(d, Range), isinstance(d, Range) and d.log)
-        for key, d in history.experiment.domains.items()
-        if not isinstance(d, Constant)
+        Parameter(".".join(key), key in ranges and ranges[key].log) for key in history.tuned
     ]
     # The clock stands still while no worker is present, as before a resume.
     busy = [(r["sent"], r["ended"]) for r in history.slices]
@@ -131,11 +131,24 @@ def _drawing(history: History, stays: list[accounts.Stay], usage: Usage) -> Draw
         workers=sorted(workers, key=lambda worker: (-usage.speeds.get(worker, 0), worker)),
         stays=[(stay.worker, clock(stay.span[0]), clock(stay.span[1])) for stay in stays],
         slices=[
-            (r["worker"], clock(r["sent"]), clock(r["ended"]), r["trial"]) for r in history.slices
+            (r["worker"], clock(_first_step(r)), clock(r["ended"]), r["trial"])
+            for r in history.slices
         ],
         staleness=[(clock(moment), ahead, gap) for moment, ahead, gap in lags],
         shares=accounts.shares(history.slices, usage),
     )
+
+
+def _donors_point(
+    segment: Segment, curves: Mapping[int, Mapping[str, Points]], name: str
+) -> Points:
+    """A clone's curve begins on its donor's."""
+    curve = curves.get(segment.parent.id, {}).get(name, []) if segment.parent else []
+    return [point for point in curve if point[0] == segment.start]
+
+
+def _first_step(record: Record) -> float:
+    return float(record["sent"] + record["build_seconds"] + record["load_seconds"])
 
 
 def _nodes(history: History, stays: list[accounts.Stay], usage: Usage) -> list[dict[str, Any]]:
@@ -177,7 +190,7 @@ def _trials(history: History, names: list[str]) -> dict[str, Any]:
     """Plain rows for the page's script, which draws only those on show."""
     experiment = history.experiment
     merit = experiment.rules.merit
-    values = defaultdict(list)
+    values: defaultdict[int, list[float]] = defaultdict(list)
     for r in history.slices:
         if not r["repeated"]:
             values[r["trial"]] += r["values"]
@@ -185,7 +198,7 @@ def _trials(history: History, names: list[str]) -> dict[str, Any]:
     rows = []
     for trial in sorted(history.stored.state["trials"], key=lambda t: -merit(t["value"])):
         own = values[trial["id"]]
-        config = _settings(history, history.segments[trial["segment"]].config)
+        config = history.settings(history.segments[trial["segment"]].config)
         cells = [trial["id"], trial["status"], trial["reached"], trial["value"]]
         cells += [max(own, key=merit, default=None), *[clones[trial["id"]]] * bool(clones)]
         picks = np.linspace(0, len(own) - 1, min(len(own), _SPARK_POINTS)).round()
@@ -193,7 +206,7 @@ def _trials(history: History, names: list[str]) -> dict[str, Any]:
         rows.append([[_cell(cell) for cell in (*cells, *config)], finite(spark)])
     extreme = "highest" if experiment.rules.maximise else "lowest"
     columns = ["trial", "state", "step", f"latest {experiment.metric}", extreme]
-    return {"columns": [*columns, *["times cloned"] * bool(clones), *names], "rows": rows}
+    return {"columns": [*columns, *["times replaced"] * bool(clones), *names], "rows": rows}
 
 
 def _cell(value: Any) -> Any:

@@ -1,49 +1,77 @@
-"""A trainable's state as a file that `torch.load(weights_only=True)` opens."""
+"""A model's files: weights for `torch.load(weights_only=True)`, or a Tune trainable's own."""
 
 import contextlib
 import copy
-from collections.abc import Iterator
+import shutil
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 
 from hpc_tune.core.errors import InputError
+from hpc_tune.tune.checkpoints import is_tune, write_folder
+
+MODEL_FILES = WEIGHTS, TUNE_FOLDER, TUNE_PICKLE = "weights.pt", "checkpoint", "checkpoint.pkl"
 
 
-def refuse_existing(*paths: Path) -> None:
-    for path in paths:
-        if path.exists() or path.is_symlink():
-            raise InputError(f"{path}: already exists; move it away, or choose another --out")
+class Output:
+    """A folder in which nothing is overwritten, and a failure leaves no part of the new files."""
 
+    def __init__(self, folder: Path, names: Iterable[str]) -> None:
+        self.folder = folder
+        self.written: list[str] = []
+        self._absolute = folder.absolute()  # a replay changes directory
+        with self.writing():
+            for path in (folder / name for name in names):
+                if path.exists() or path.is_symlink():
+                    raise InputError(f"{path}: already exists; move it, or choose another --out")
 
-@contextlib.contextmanager
-def new_file(path: Path) -> Iterator[BinaryIO]:
-    """Never one that exists, and a part of one is not left behind."""
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        file = path.open("xb")
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[None]:
         try:
-            with file:
-                yield file
-        except BaseException:
-            path.unlink()
+            yield
+        except BaseException as error:
+            for path in (self._absolute / name for name in self.written):
+                if path.is_dir():
+                    shutil.rmtree(path, ignore_errors=True)
+                else:
+                    path.unlink(missing_ok=True)
+            if isinstance(error, OSError):
+                where = error.filename or self.folder
+                raise InputError(f"{where}: {error.strerror}; choose another --out") from None
             raise
-    except OSError as error:
-        raise InputError(
-            f"{error.filename or path}: {error.strerror}; choose another --out"
-        ) from None
 
+    def prepare(self) -> None:
+        with self.writing():
+            self._absolute.mkdir(parents=True, exist_ok=True)
 
-def save_weights(state: Any, file: BinaryIO) -> None:
-    import torch
+    def create(self, name: str) -> BinaryIO:
+        file = (self._absolute / name).open("xb")
+        self.written.append(name)
+        return file
 
-    try:
-        torch.save(_loadable(state), file)
-    except RuntimeError as error:  # which hides the reason, such as a full disk
-        if isinstance(error.__context__, OSError):
-            raise error.__context__ from None
-        raise
+    def add_model(self, state: Any) -> None:
+        if is_tune(state):
+            saved = state["tune"]
+            if saved["files"]:
+                (self._absolute / TUNE_FOLDER).mkdir()
+                self.written.append(TUNE_FOLDER)
+                write_folder(state, self._absolute / TUNE_FOLDER)
+            if saved["pickle"]:
+                with self.create(TUNE_PICKLE) as file:
+                    file.write(saved["pickle"])
+            if (state := saved["dict"]) is None:
+                return
+        import torch
+
+        with self.create(WEIGHTS) as file:
+            try:
+                torch.save(_loadable(state), file)
+            except RuntimeError as error:  # which hides the reason, such as a full disk
+                if isinstance(error.__context__, OSError):
+                    raise error.__context__ from None
+                raise
 
 
 def _loadable(value: Any) -> Any:

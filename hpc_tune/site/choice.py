@@ -103,7 +103,7 @@ def _choose(offers: list[Offer]) -> Choice:
             covered |= offer.hosts
     # With no head of its own the run's head shares the first group, which had best be steady.
     order = sorted((o for o in usable if o.name in workers), key=kind)
-    return Choice(head and _head_group(head), [workers[offer.name] for offer in order])
+    return Choice(_head_group(head) if head else None, [workers[offer.name] for offer in order])
 
 
 def _head_group(offer: Offer) -> Group:

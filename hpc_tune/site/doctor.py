@@ -34,7 +34,7 @@ def examine(
     if not profile.local:
         profile = complete(profile)
     with _marked(runs) as folder:
-        settings = {
+        settings: dict[str, object] = {
             "expected": checkup.versions(),
             "folder": str(folder),
             "shm": (experiment and experiment[0].checkpoint.cache) or str(SHM),
@@ -116,7 +116,7 @@ class _Visit:
 
     def section(self, section: Section, group: Group, heads: bool, works: bool) -> Section:
         try:
-            if started := self._start(section, group, heads):
+            if started := self._start(section, group):
                 self._check(section, group, started, heads, works)
                 if not heads:
                     self._jobs.release(started.job)
@@ -125,11 +125,11 @@ class _Visit:
                 self._head.set_result(None)
         return section
 
-    def _start(self, section: Section, group: Group, heads: bool) -> Allocation | None:
+    def _start(self, section: Section, group: Group) -> Allocation | None:
         try:
             check_request(group)
             section.add("request", "ok", f"Slurm would take its job: {_asked(group)}")
-            job, section.nodes = self._jobs.start(group, holds_on=heads)
+            job, section.nodes = self._jobs.start(group)
         except slurm.SlurmError as error:
             words = " ".join(str(error).replace("sbatch: error: ", "").split())
             section.add("job" if section.findings else "request", "failed", f"Slurm says: {words}")

@@ -55,11 +55,11 @@ def _profile(remarks: list[str]) -> str:
             return _one_line(error)
         return ""
 
-    slurm.call("scontrol", "ping", timeout=20)  # it fails sooner than other questions do
     partitions, user = slurm.partitions(), read_user()
     if not partitions:
         raise slurm.SlurmError("there are no partitions")
-    found = offers(partitions.values(), slurm.nodes(), user)
+    largest = "MAX_TRES" in slurm.settings().get("PriorityFlags", "")
+    found = offers(partitions.values(), slurm.nodes(), user, largest)
     choice = choose(found, user.accounts, refusal)
     if not choice.workers:
         choice = Choice(None, [worker_group(max(found, key=lambda o: o.partition.default))])

@@ -28,6 +28,7 @@ class Offer:
     limits: Mapping[str, str]
     obstacle: str = ""  # why it cannot be used
     preempts: list[str] = field(default_factory=list)
+    bills_largest: bool = False  # of the weighted resources, in place of their sum
     account: str | None = None
 
     @property
@@ -58,7 +59,8 @@ class Offer:
             per = _MEBIBYTES[unit or "m"] if kind == "mem" else 1
             units[kind] = max(units.get(kind, 0), float(weight) / per)
         amounts = {"cpu": cpus, "mem": mem, "gres/gpu": gpus, "node": 1}
-        return sum(n * units.get(kind, 0) for kind, n in amounts.items()) if units else cpus
+        parts = [n * units.get(kind, 0) for kind, n in amounts.items()]
+        return (max(parts) if self.bills_largest else sum(parts)) if units else cpus
 
 
 def read_user() -> User:
@@ -82,7 +84,10 @@ def _accounting(*question: str) -> list[list[str]]:
 
 
 def offers(
-    partitions: Collection[slurm.Partition], nodes: Iterable[slurm.Node], user: User
+    partitions: Collection[slurm.Partition],
+    nodes: Iterable[slurm.Node],
+    user: User,
+    bills_largest: bool = False,
 ) -> list[Offer]:
     members: dict[str, list[slurm.Node]] = {p.name: [] for p in partitions}
     for node in nodes:
@@ -99,7 +104,9 @@ def offers(
             and hosts[other.name] & hosts[partition.name]
         ]
         limits = user.limits.get(partition.fields.get("QoS", ""), {})
-        found.append(Offer(partition, up, limits, _obstacle(partition, up, user), victims))
+        found.append(
+            Offer(partition, up, limits, _obstacle(partition, up, user), victims, bills_largest)
+        )
     return found
 
 

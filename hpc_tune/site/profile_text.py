@@ -22,7 +22,7 @@ _CLOSING = """
 #   interface: ib0              # the network that all nodes share
 #   setup: [module load cuda]   # shell lines that run before Python does
 #   sbatch: {exclusive: true}   # any other option
-# A price is for one node-hour. Those above are in Slurm's billing units, for what is asked.
+# A price is for one node-hour. Any above are in Slurm's billing units, for what is asked.
 """
 
 
@@ -48,8 +48,9 @@ def profile_text(offers: list[Offer], choice: Choice) -> str:
 
 def _comment(text: str, indent: str = "  ") -> list[str]:
     text = "".join(c if c.isprintable() else " " for c in text)
-    starts = {"initial_indent": f"{indent}# ", "subsequent_indent": f"{indent}#   "}
-    return textwrap.TextWrapper(98, break_on_hyphens=False, **starts).wrap(text)  # type: ignore[arg-type]
+    return textwrap.TextWrapper(98, f"{indent}# ", f"{indent}#   ", break_on_hyphens=False).wrap(
+        text
+    )
 
 
 def _flow(group: Group, workers_of: Offer | None) -> str:

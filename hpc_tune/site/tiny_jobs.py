@@ -64,9 +64,9 @@ class TinyJobs:
         """An srun that is to last as long as the jobs do."""
         self._steps.append(step)
 
-    def start(self, group: Group, holds_on: bool) -> tuple[Allocation, list[str]]:
+    def start(self, group: Group) -> tuple[Allocation, list[str]]:
         """One core, and a GPU if it has any, on up to two of the group's nodes."""
-        seconds = WORK_SECONDS + self._wait * holds_on
+        seconds = WORK_SECONDS + self._wait  # the head and a group may have to wait for each other
         tiny = {
             "cpus": 1,
             "gpus": f"{(group.gpus or '').rpartition(':')[0]}:1".lstrip(":")
