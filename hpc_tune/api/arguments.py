@@ -29,7 +29,7 @@ _TUNES_NAMES = {
     "storage_path": "use run_dir",
     "name": "use run_dir",
     "reuse_actors": "leave it out, as workers always live on",
-    "callbacks": "callbacks are not supported; TensorBoard files are always written",
+    "callbacks": "callbacks are not supported; every result is in Result.dataframe",
     "tune_config": "give its metric, mode and scheduler as arguments",
     "run_config": "give steps, stop and run_dir as arguments",
 }

@@ -84,6 +84,7 @@ class ClassGuest(Guest):
             if trainable is not None:
                 trainable.stop()
         finally:
+            del trainable
             super().close()
 
     def _reset(self, config: dict[str, Any]) -> bool:

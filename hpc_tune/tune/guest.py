@@ -1,6 +1,8 @@
 """What a worker needs of a Tune trainable. It needs no Ray."""
 
+import gc
 import shutil
+import sys
 import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
@@ -60,6 +62,8 @@ class Guest(ABC):
     def close(self) -> None:
         while self._folders:
             shutil.rmtree(self._folders.popitem()[1], ignore_errors=True)
+        if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+            gc.collect()  # two models may not fit on the GPU
 
     def _fresh_folder(self, stay: Stay, purpose: str) -> Path:
         """It replaces the last one for that purpose."""

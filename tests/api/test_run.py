@@ -1,9 +1,11 @@
 """hpc_tune.run as users call it, with the examples in docs/."""
 
 import json
+import math
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import yaml
@@ -55,6 +57,20 @@ def test_the_guides_yaml_runs_rays_function_that_never_checkpoints(tmp_path):
     assert "stays on the worker where it began" in " ".join(told.split())
     assert result.best.step == 8 and result.checkpoint is None
     assert set(result.dataframe.groupby("trial")["worker"].nunique()) == {1}
+
+
+def test_rays_hyperband_example_runs_by_name_with_optuna(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(loading, "in_trainable_process", False)
+    result = hpc_tune.run(
+        "ray.tune.examples.hyperband_example:MyTrainableClass",
+        **SETTINGS | {"metric": "episode_reward_mean", "steps": 6},
+        space={"width": {"randint": [10, 90]}, "height": {"randint": [1, 100]}},
+        search="optuna",
+    )
+    config = result.best.config
+    assert result.best.value == pytest.approx(config["height"] * math.tanh(6 / config["width"]))
+    assert json.loads(Path(result.checkpoint.path, "checkpoint").read_text()) == {"timestep": 6}
 
 
 @pytest.mark.parametrize("example", examples("search.md", "yaml"))
