@@ -89,7 +89,8 @@ def _write_results(history: History, file: BinaryIO) -> None:
     names = list(dict.fromkeys(name for *_, metrics in results for name in metrics))
     # With the mark, Excel reads UTF-8 too.
     with io.TextIOWrapper(file, "utf-8-sig", "backslashreplace", newline="") as text:
-        table = csv.writer(text)
+        # Unless all text is quoted, some spreadsheets take an apostrophe for the separator.
+        table = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
         shown = [
             f"metric/{n}" if n in _OWN_COLUMNS or n.startswith("config/") else n for n in names
         ]
