@@ -91,7 +91,7 @@ class Nodes:
             self.on_loss()
         else:
             self._failed_starts[node.ray_id] = self._failed_starts.get(node.ray_id, 0) + 1
-            log.info("a node %s", why)
+            log.info("a node %s", why.splitlines()[0])
         if self._failed_starts.get(node.ray_id, 0) < _MOST_STARTS and not node.leaving:
             self._taken.discard(node.ray_id)  # should it answer again, it joins as a new node
 

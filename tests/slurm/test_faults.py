@@ -40,7 +40,7 @@ def test_a_step_that_outlasts_the_grace_time_is_the_only_one_repeated(cluster, s
     run.trains(2, host="spot1")  # so that it has finished a long step, and begun another
     preempt(cluster, "spot1")
     run.pace(0.25)
-    run.says("spot1 is gone")
+    run.says("its trials go on elsewhere")
     run.finishes_as_if_undisturbed()
     assert run.repeats() == 1
 
@@ -96,7 +96,7 @@ def test_a_preempted_head_carries_on(cluster, shared):
 def test_a_crashed_worker_and_a_wiped_cache_cost_at_most_a_generation(cluster, shared):
     run = Watched(shared, cluster, checkpoint={"persist_every": "1h"}).launch()
     cluster("crash", "fast1")
-    run.says("fast1 has been silent")
+    run.says("its trials go on elsewhere")
     run.trains(40)
     assert run.repeats() <= 2 * 10  # the trial that it ran, and one that waited there
     cluster("on", "mid1", "sh", "-c", "rm -rf /dev/shm/*")
@@ -121,7 +121,7 @@ def test_a_crashed_head_is_requeued_and_continues_from_its_snapshot(cluster, sha
 def test_a_node_that_is_cut_off_stalls_nobody_and_rejoins_harmlessly(cluster, shared):
     run = Watched(shared, cluster).launch()
     cluster("cut", "fast1")
-    run.says("fast1 has been silent")
+    run.says("its trials go on elsewhere")
     run.trains(45, host="mid1")
     cluster("join", "fast1")
     until(lambda: run.log().count("fast1:0 joined") == 2, 200, "its return")

@@ -73,7 +73,7 @@ class Watched:
         path = self.run / "logs/head.log"
         return path.read_text() if path.exists() else ""
 
-    def says(self, words, seconds=120):
+    def says(self, words, seconds=90):
         until(lambda: words in self.log(), seconds, f'"{words}" in the log')
 
     def head(self):
