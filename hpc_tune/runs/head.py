@@ -122,6 +122,7 @@ class Head:
         )
         if stored:
             driver.restore(stored.state, stored.records, stored.archived)
+            self._unplotted[:0] = [r for r in stored.records if r["kind"] == "segment"]
             log.info("resuming after %d steps", driver.state.counts["steps"])
         del stored
         try:
