@@ -85,6 +85,7 @@ class TinyJobs:
             "no-requeue": True,
         }
         options.pop("requeue", None)
+        del options["ntasks-per-node"]  # with it, Slurm grants the least of a range of nodes
         if "time" not in group.sbatch:
             options["deadline"] = f"now+{math.ceil(self._wait + seconds) + 180}"
         words = [f"--{k}" if value is True else f"--{k}={value}" for k, value in options.items()]

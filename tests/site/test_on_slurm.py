@@ -11,7 +11,7 @@ from hpc_tune.config import load_profile
 from tests.minicluster import SCRIPT
 from tests.support import until, write_yaml
 
-SICK = "h:service:1:max a:sick:1:max b:deaf:1:max c:busy:1:max d:down:1:max e:unset:1:max"
+SICK = "h1:service:1:max a1:sick:1:max b1:deaf:1:max c1:busy:1:max d1:down:1:max e1:unset:1:max"
 
 
 def test_a_new_user_gets_from_init_to_exported_weights(cluster, shared):
@@ -25,7 +25,6 @@ def test_a_new_user_gets_from_init_to_exported_weights(cluster, shared):
 
     checked = say("doctor --profile demo/profile.yaml")
     assert checked.count("reaches the head at 198.18.0.2") == 3
-    assert "spans mid[1-2] with --mpi=" in checked and "all is well" in checked
     assert not cluster.jobs()
     assert [path.name for path in shared.iterdir()] == ["demo"]
 
@@ -40,14 +39,15 @@ def test_a_new_user_gets_from_init_to_exported_weights(cluster, shared):
     with (shared / "out/results.csv").open(encoding="utf-8-sig") as file:
         assert len(list(csv.DictReader(file))) == 8 * 30
     assert len(list((shared / "run/tensorboard").iterdir())) == 8
+    assert "spans mid[1-2] with --mpi=" in checked and "all is well" in checked, checked
 
 
 @pytest.mark.parametrize("cluster", [SICK], indirect=True)
 def test_doctor_names_each_fault_with_its_remedy_and_leaves_no_job(cluster, shared):
     cluster.run("sbatch", "-p", "busy", "-J", "other", "-o", "/dev/null", "--wrap", "sleep 300")
     cluster.run("scontrol", "update", "PartitionName=down", "State=DOWN")
-    cluster("on", "a", "mount", "-o", "remount,size=8m", "/dev/shm")
-    cluster("on", "b", "ip", "route", "add", "prohibit", "198.18.0.2")
+    cluster("on", "a1", "mount", "-o", "remount,size=8m", "/dev/shm")
+    cluster("on", "b1", "ip", "route", "add", "prohibit", "198.18.0.2")
     (shared / "broken").mkdir()
     (shared / "broken/torch.py").write_text("raise ImportError('no libcudart')")
     (shared / "broken/mpi4py.py").write_text("raise ImportError('no libmpi')")
@@ -68,10 +68,10 @@ def test_doctor_names_each_fault_with_its_remedy_and_leaves_no_job(cluster, shar
     sections = [{f["check"]: f for f in s["findings"]} for s in json.loads(done.stdout)["sections"]]
     head, sick, deaf, busy, down, unset, greedy = sections
     expected = [
-        (head["shared folder"], "h: /tmp is not the folder that the login node sees", "--run-dir"),
+        (head["shared folder"], "h1: /tmp is not the folder that the login node sees", "--run-dir"),
         (sick["imports"], "import torch: ImportError: no libcudart", "install"),
         (sick["/dev/shm"], "8 MiB free", "checkpoint.cache"),
-        (deaf["network"], "b: the head at 198.18.0.2", "`interface`"),
+        (deaf["network"], "b1: the head at 198.18.0.2", "`interface`"),
         (busy["job"], "still pending", "--wait"),
         (down.get("job") or down["request"], "artition", "profile"),
         (unset["start"], "module: command not found", "`setup`"),
@@ -84,7 +84,7 @@ def test_doctor_names_each_fault_with_its_remedy_and_leaves_no_job(cluster, shar
     assert cluster.jobs("%j") == ["other"]
 
 
-@pytest.mark.parametrize("cluster", ["h:service:1:max c:busy:1:max"], indirect=True)
+@pytest.mark.parametrize("cluster", ["h1:service:1:max c1:busy:1:max"], indirect=True)
 def test_a_doctor_that_is_interrupted_takes_its_jobs_with_it(cluster, shared):
     cluster.run("sbatch", "-p", "busy", "-J", "other", "-o", "/dev/null", "--wrap", "sleep 300")
     document = {"head": {"partition": "service"}, "workers": [{"partition": "busy"}]}
