@@ -7,7 +7,7 @@ from typing import Any
 
 from hpc_tune.core.errors import RunError
 
-OBJECT_STORE_BYTES = 128 * 2**20  # it only carries checkpoints between nodes, a piece at a time
+OBJECT_STORE_BYTES = 80 * 2**20  # about the least that Ray takes; no checkpoint goes through it
 
 
 def environment(token: Path) -> dict[str, str]:

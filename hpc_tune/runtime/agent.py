@@ -6,28 +6,24 @@ import shutil
 import signal
 import threading
 import time
-from collections import deque
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import psutil
 import ray
 from ray.exceptions import RayError
 
 from hpc_tune.cluster.ray_node import NodeSpec
+from hpc_tune.runtime import transfer
 from hpc_tune.runtime.board import Board, Sighting
 from hpc_tune.runtime.plan import Home, Plan
 from hpc_tune.storage import hdf5
 from hpc_tune.storage.archive import checkpoint_path
 from hpc_tune.storage.cache import NotCachedError
-from hpc_tune.storage.codec import Bytes
 
 PULSE_SECONDS = 1.0
-_PIECE = 8 * 2**20
-_PIECES_AHEAD = 2
-_SMALL = 2**20  # copying this much is quicker than asking whether it is still whole
+_INLINE = 90_000  # bytes; Ray carries up to 100 KB in the reply itself
 # A slow file system or a silent peer must not be able to hold up the pulse.
 GROUPS = {"pulse": 2, "serve": 4, "fetch": 8, "store": 1}
 
@@ -103,14 +99,16 @@ class Agent:
         draft.rename(self._home.spec.released)
 
     @ray.method(concurrency_group="serve")
-    def piece(self, name: str, start: int) -> tuple[int, Bytes] | None:
-        """The file's size, and a piece of it."""
+    def hand_over(self, name: str) -> bytes | transfer.Offer | None:
         try:
-            with self._cache.whole(name) as whole:
-                small = len(whole) <= _SMALL
-                return len(whole), whole.copy() if small else whole[start : start + _PIECE]
+            file, size = self._cache.open(name)
         except NotCachedError:
             return None
+        if size > _INLINE:
+            return transfer.offer(file, size, self._home.spec.ip, self._plan.timeout)
+        with file:
+            content = file.read(size)
+        return content if self._cache.has(name) else None
 
     @ray.method(concurrency_group="serve")
     def still_has(self, name: str) -> bool:
@@ -172,28 +170,20 @@ class Agent:
         if holder not in self._peers:
             self._peers[holder] = ray.get_actor(holder)
         peer, timeout = self._peers[holder], self._plan.timeout
-
-        def take(reference: Any) -> tuple[int, Bytes]:
-            answer: tuple[int, Bytes] | None = ray.get(reference, timeout=timeout)
-            if answer is None:
-                raise NotCachedError(name)
-            return answer
-
-        size, piece = take(peer.piece.remote(name, 0))
-        with self._cache.receive(name, size) as whole:
-            starts = deque(range(_PIECE, size, _PIECE))
-            asked: deque[Any] = deque()
-            at = 0
-            while True:
-                while starts and len(asked) < _PIECES_AHEAD:
-                    asked.append(peer.piece.remote(name, starts.popleft()))
-                np.copyto(whole[at : at + len(piece)], piece)
-                at += len(piece)
-                if not asked:
-                    break
-                piece = take(asked.popleft())[1]
-            # A piece is sent from the file's own memory, which is reused once the file is dropped.
-            if size > _SMALL and not ray.get(peer.still_has.remote(name), timeout=timeout):
+        answer = ray.get(peer.hand_over.remote(name), timeout=timeout)
+        if answer is None:
+            raise NotCachedError(name)
+        inline = isinstance(answer, bytes)
+        with self._cache.receive(name, len(answer) if inline else answer.size) as whole:
+            if inline:
+                whole.data[:] = answer
+                return
+            try:
+                transfer.collect(answer, whole, timeout)
+            except OSError as error:
+                raise NotCachedError(name) from error
+            # It is sent from the file's own memory, which is reused once the file is dropped.
+            if not ray.get(peer.still_has.remote(name), timeout=timeout):
                 raise NotCachedError(name)
 
     def _mark(self) -> None:

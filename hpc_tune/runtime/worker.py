@@ -7,6 +7,7 @@ import sys
 import time
 import traceback
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -95,12 +96,11 @@ class WorkerProcess:
                 report.error, report.blame = fetched.error, bool(fetched.error)
                 return report
         waited = time.perf_counter() - began
+        self._home.cache.reserve()
         os.ftruncate(1, 0)
         self._board.post(order.id)
         try:
-            report.result = self._host.run(
-                order, lambda steps, took: self._board.post(order.id, steps, took), began
-            )
+            report.result = self._host.run(order, partial(self._board.post, order.id), began)
             report.result.load_seconds += waited
         except NotCachedError:
             report.blame, report.fetched = False, Fetched(lost=[self._node])

@@ -14,16 +14,18 @@ import struct
 import threading
 import uuid
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
-from hpc_tune.storage.codec import ALIGN, Bytes, Copier, flatten, rebuild
+from hpc_tune.storage.codec import ALIGN, Arenas, Bytes, Copier, flatten, rebuild
 
 _HEADER = struct.Struct("48sQQ")  # the id, the manifest's length, and the length of it all
 _SPARE = ".spare-"
 _MOST_MAPPED = 64
+_WORTH_RESERVING = 2**22  # bytes
 
 
 class NotCachedError(Exception):
@@ -39,6 +41,25 @@ class Cache:
         self._mapped: dict[tuple[int, int], tuple[int, Bytes]] = {}  # by inode: (descriptor, map)
         self._lock = threading.Lock()
         self._copier = Copier()
+        self._arenas = Arenas()
+        self._last_size = 0  # of the file that this process last read or wrote
+        self._reserved: Future[Path | None] | None = None
+
+    def reserve(self) -> None:
+        """Get a buffer ready for the next save, in the background."""
+
+        def prepare(size: int, future: Future[Path | None]) -> None:
+            path = None
+            with contextlib.suppress(OSError, ValueError):  # the save will meet it again, and say
+                path = self._reuse(size) or self._allocate(size)
+                self._map(path)
+            future.set_result(path)
+
+        if self._reserved is None and self._last_size >= _WORTH_RESERVING:
+            self._reserved = Future()
+            threading.Thread(
+                target=prepare, args=(self._last_size, self._reserved), daemon=True
+            ).start()
 
     def save(self, name: str, state: Any) -> int:
         flat = flatten(state)
@@ -48,7 +69,7 @@ class Cache:
 
     def load(self, name: str, device: str = "cpu") -> Any:
         with self.contents(name) as (manifest, data):
-            return rebuild(manifest, data, device)
+            return rebuild(manifest, data, device, self._arenas.lease(len(data)))
 
     def has(self, name: str) -> bool:
         return any((tier / name).exists() for tier in self._tiers)
@@ -73,7 +94,8 @@ class Cache:
     @contextlib.contextmanager
     def receive(self, name: str, size: int) -> Iterator[Bytes]:
         """Space for a whole file, header included."""
-        path = self._reuse(size) or self._allocate(size)
+        self._last_size = size
+        path = self._take_reserved(size) or self._reuse(size) or self._allocate(size)
         try:
             yield self._map(path)[:size]
             # If the folder was wiped meanwhile, whoever asks for the checkpoint will find it gone.
@@ -91,8 +113,23 @@ class Cache:
                 break
         else:
             raise NotCachedError(name)
-        yield mapped[: _verify(name, mapped)]
-        _verify(name, mapped)  # it may have been dropped and reused while it was read
+        self._last_size = size = _verify(name, mapped.data, len(mapped))
+        yield mapped[:size]
+        _verify(
+            name, mapped.data, len(mapped)
+        )  # it may have been reused while it was read
+
+    def open(self, name: str) -> tuple[BinaryIO, int]:
+        """The file, and how much of it is the checkpoint. A drop lets its content be replaced."""
+        for tier in self._tiers:
+            with contextlib.suppress(FileNotFoundError):
+                path = tier / name
+                size, file = path.stat().st_size, path.open("rb")
+                try:
+                    return file, _verify(name, os.pread(file.fileno(), _HEADER.size, 0), size)
+                except NotCachedError:
+                    file.close()
+        raise NotCachedError(name)
 
     def drop(self, name: str) -> None:
         fast = self._tiers[0]
@@ -114,9 +151,18 @@ class Cache:
                         found.append((Path(entry.path), entry.stat()))
         return found
 
+    def _take_reserved(self, size: int) -> Path | None:
+        reserved, self._reserved = self._reserved, None
+        if reserved and (path := reserved.result()):
+            with contextlib.suppress(FileNotFoundError):
+                if _suits(path.stat(), size):
+                    return path
+                path.unlink()
+        return None
+
     def _reuse(self, size: int) -> Path | None:
         self._unmap_deleted()
-        fitting = [s for s in self._list(_SPARE) if size <= s[1].st_size <= 2 * size + 2**17]
+        fitting = [s for s in self._list(_SPARE) if _suits(s[1], size)]
         fitting.sort(key=lambda s: (s[1].st_dev, s[1].st_ino) not in self._mapped)
         for path, _ in fitting:
             with contextlib.suppress(FileNotFoundError):
@@ -178,6 +224,10 @@ class Cache:
                     del self._mapped[key]
 
 
+def _suits(stat: os.stat_result, size: int) -> bool:
+    return size <= stat.st_size <= 2 * size + 2**17
+
+
 def _make_private(folder: Path) -> None:
     """Also after a wipe, when someone else may have been quicker to take the name."""
     if not folder.parent.exists():
@@ -191,9 +241,9 @@ def _data_start(manifest_length: int) -> int:
     return math.ceil((_HEADER.size + manifest_length) / ALIGN) * ALIGN
 
 
-def _verify(name: str, mapped: Bytes) -> int:
-    if len(mapped) >= _HEADER.size:
-        written, _, size = _HEADER.unpack_from(mapped.data)
-        if written.rstrip(b"\0") == name.encode() and size <= len(mapped):
+def _verify(name: str, start: bytes | memoryview, length: int) -> int:
+    if length >= _HEADER.size:
+        written, _, size = _HEADER.unpack_from(start)
+        if written.rstrip(b"\0") == name.encode() and size <= length:
             return int(size)
     raise NotCachedError(name)

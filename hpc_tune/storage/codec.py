@@ -2,6 +2,7 @@
 
 import math
 import sys
+import weakref
 from collections import Counter, OrderedDict
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 ALIGN = 64
+_LARGE = 2**16  # a smaller tensor, which may be kept for long, should not pin an arena
 Bytes = NDArray[np.uint8]
 _MAPPINGS: dict[str, type] = {"dict": dict, "OrderedDict": OrderedDict, "Counter": Counter}
 _SEQUENCES: dict[str, type] = {"list": list, "tuple": tuple}
@@ -125,7 +127,7 @@ class Copier:
     def copy(self, flat: Flat, into: Bytes) -> None:
         staged = []
         for buffer, source in zip(flat.manifest["buffers"], flat.sources, strict=True):
-            span = slice(buffer["offset"], buffer["offset"] + buffer["bytes"])
+            span = span_of(buffer)
             if not buffer["bytes"]:
                 continue
             if isinstance(source, np.ndarray):
@@ -134,6 +136,8 @@ class Copier:
                 target = self._staging(flat.nbytes)[span].view(source.dtype).view(source.shape)
                 target.copy_(source, non_blocking=True)
                 staged.append((span, source.device))
+            elif _is_plain_block(source):
+                into[span] = source.view(-1).view(sys.modules["torch"].uint8).numpy()
             else:
                 _as_tensor(into[span], buffer).copy_(source)
         for device in {device for _, device in staged}:
@@ -148,6 +152,34 @@ class Copier:
         return self._pinned
 
 
+def _is_plain_block(tensor: Any) -> bool:
+    """Whether memcpy will do. With one thread it beats torch's copy, and with several it loses."""
+    plain = tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
+    return bool(plain and tensor.numel() > 1 and sys.modules["torch"].get_num_threads() == 1)
+
+
+class Arenas:
+    """Memory for loaded tensors, used again once none of them is left.
+
+    Fresh pages cost several times what copying into them does.
+    """
+
+    def __init__(self) -> None:
+        self._arenas: list[tuple[Bytes, weakref.ref[Bytes]]] = []  # each with its latest lease
+
+    def lease(self, nbytes: int) -> Bytes:
+        free = [memory for memory, lease in self._arenas if lease() is None]
+        self._arenas = [arena for arena in self._arenas if arena[1]() is not None]
+        fitting = (memory for memory in free if nbytes <= len(memory) - ALIGN <= 2 * nbytes)
+        if (memory := next(fitting, None)) is None:
+            memory = np.empty(nbytes + ALIGN, np.uint8)
+        start = -memory.ctypes.data % ALIGN
+        # By way of a memoryview, so that slices keep this array alive and not just `memory`.
+        lease = np.frombuffer(memory.data[start : start + nbytes], np.uint8)
+        self._arenas.append((memory, weakref.ref(lease)))
+        return lease
+
+
 def _as_tensor(raw: Bytes, buffer: dict[str, Any]) -> Any:
     import torch
 
@@ -157,51 +189,71 @@ def _as_tensor(raw: Bytes, buffer: dict[str, Any]) -> Any:
     return torch.from_numpy(raw).view(dtype).view(buffer["shape"])
 
 
-def rebuild(manifest: dict[str, Any], data: Bytes, device: str = "cpu") -> Any:
+def rebuild(
+    manifest: dict[str, Any], data: Bytes, device: str = "cpu", own: Bytes | None = None
+) -> Any:
     """The state again, in memory of its own: optimizers keep the tensors that they are given.
 
-    Tensors that were on an accelerator go to `device`.
+    Tensors that were on an accelerator go to `device`, and the others into `own`, if given.
     """
+    return _Decoder(manifest["buffers"], data, device, own).decode(manifest["tree"])
 
-    def decode(node: Any) -> Any:
+
+@dataclass
+class _Decoder:
+    buffers: list[dict[str, Any]]
+    data: Bytes
+    device: str
+    own: Bytes | None
+
+    def decode(self, node: Any) -> Any:
         if not isinstance(node, dict):
             return node
         kind = node["type"]
         if kind in _MAPPINGS:
-            mapping = _MAPPINGS[kind]({key: decode(item) for key, item in node["items"]})
+            mapping = _MAPPINGS[kind]({key: self.decode(item) for key, item in node["items"]})
             if "metadata" in node:
-                mapping._metadata = decode(node["metadata"])
+                mapping._metadata = self.decode(node["metadata"])
             return mapping
         if kind in _SEQUENCES:
-            return _SEQUENCES[kind](decode(item) for item in node["items"])
+            return _SEQUENCES[kind](self.decode(item) for item in node["items"])
         if kind == "complex":
             return complex(*node["items"])
         if kind in ("Tensor", "Parameter", "Size"):
-            return decode_torch(node)
-        buffer, raw = view(node)
+            return self._torch(node)
+        buffer = self.buffers[node["buffer"]]
         if kind in ("bytes", "bytearray"):
+            raw = self.data[span_of(buffer)]
             return raw.tobytes() if kind == "bytes" else bytearray(raw.data)
-        array = np.ndarray(buffer["shape"], buffer["dtype"], raw.copy())
+        array = np.ndarray(buffer["shape"], buffer["dtype"], self._copy(buffer))
         return array if kind == "ndarray" else array[()]
 
-    def decode_torch(node: dict[str, Any]) -> Any:
+    def _torch(self, node: dict[str, Any]) -> Any:
         import torch
 
         if node["type"] == "Size":
             return torch.Size(node["items"])
         if "sparse" in node:
-            indices, values = map(decode, node["sparse"])
+            indices, values = map(self.decode, node["sparse"])
             tensor = torch.sparse_coo_tensor(indices, values, node["shape"], check_invariants=True)
         else:
-            buffer, raw = view(node)
-            target = device if node.get("accelerated") else "cpu"
-            tensor = _as_tensor(raw, buffer).to(target, copy=True)
+            buffer = self.buffers[node["buffer"]]
+            target = self.device if node.get("accelerated") else "cpu"
+            if target == "cpu" and self.own is not None and buffer["bytes"] >= _LARGE:
+                tensor = _as_tensor(self._copy(buffer), buffer)
+            else:
+                tensor = _as_tensor(self.data[span_of(buffer)], buffer).to(target, copy=True)
         if node["type"] == "Parameter":
             return torch.nn.Parameter(tensor, node.get("requires_grad", False))
         return tensor.requires_grad_(node.get("requires_grad", False))
 
-    def view(node: dict[str, Any]) -> tuple[dict[str, Any], Bytes]:
-        buffer = manifest["buffers"][node["buffer"]]
-        return buffer, data[buffer["offset"] : buffer["offset"] + buffer["bytes"]]
+    def _copy(self, buffer: dict[str, Any]) -> Bytes:
+        span = span_of(buffer)
+        if self.own is None or buffer["bytes"] < _LARGE:
+            return self.data[span].copy()
+        self.own[span] = self.data[span]
+        return self.own[span]
 
-    return decode(manifest["tree"])
+
+def span_of(buffer: dict[str, Any]) -> slice:
+    return slice(buffer["offset"], buffer["offset"] + buffer["bytes"])

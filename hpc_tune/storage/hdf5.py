@@ -14,7 +14,7 @@ import h5py
 import numpy as np
 
 from hpc_tune.storage.cache import Cache
-from hpc_tune.storage.codec import ALIGN, Bytes, rebuild
+from hpc_tune.storage.codec import ALIGN, Bytes, rebuild, span_of
 
 SEAL_BYTES = 512  # HDF5's user block, which readers skip
 _RAW_BITS = {"torch.bfloat16": "<u2", "torch.complex32": "<u4"}
@@ -172,7 +172,7 @@ def _fill(file: h5py.File, manifest: dict[str, Any], data: Bytes) -> None:
 
 def _typed(data: Bytes, buffer: dict[str, Any]) -> Any:
     """A buffer in its own type and shape; what NumPy or HDF5 has no type for stays raw bits."""
-    raw = data[buffer["offset"] : buffer["offset"] + buffer["bytes"]]
+    raw = data[span_of(buffer)]
     tag = buffer["dtype"]
     try:
         dtype = np.dtype(_RAW_BITS.get(tag, tag.removeprefix("torch.")))

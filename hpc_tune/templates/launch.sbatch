@@ -18,5 +18,5 @@ if [[ $# -ne 3 ]]; then
 fi
 
 # Under srun, because Slurm warns a job's steps of a preemption, but not its script.
-srun --nodes=1 --ntasks=1 --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" --cpu-bind=none --unbuffered \
-  "${HPC_TUNE_PYTHON:-$default_python}" -m hpc_tune head -- "$@"
+srun --nodes=1 --ntasks=1 --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" --cpu-bind=none \
+  "${HPC_TUNE_PYTHON:-$default_python}" -u -m hpc_tune head -- "$@"

@@ -51,6 +51,7 @@ def test_the_sbatch_helper_killed_outright_resumes_on_another_profile(cluster, s
     cluster.run(*helper, run.experiment, run.profile, run.run)
     run.trains(70)
     assert "ranking by the probes" in (shared / "head.out").read_text()
+    assert "\x1b" not in (shared / "head.out").read_text()
     refused = cluster.hpc_tune("resume", run.run, check=False)
     assert refused.returncode == 2
     assert "is running on head1" in refused.stderr

@@ -116,6 +116,19 @@ def test_a_dropped_checkpoints_memory_is_reused_without_touching_what_was_loaded
         cache.load("old")
 
 
+def test_a_loads_memory_is_used_again_only_when_nothing_of_it_is_kept(tmp_path):
+    cache = cache_in(tmp_path)
+    for n in range(3):
+        cache.reserve()
+        cache.save(f"c{n}", [torch.full((2**20,), float(n)), torch.zeros(2**20)])
+    kept = cache.load("c0")[0][5:]
+    address = cache.load("c1")[0].data_ptr()
+    again = cache.load("c2")[0]
+    assert (again.data_ptr(), again.data_ptr() % 64) == (address, 0)
+    assert (kept.max(), again.min()) == (0, 2)
+    assert len(list((tmp_path / "fast").iterdir())) == 3
+
+
 def test_a_checkpoint_that_is_overwritten_while_it_is_read_is_not_believed(tmp_path):
     cache = cache_in(tmp_path)
     cache.save("old", np.ones(9))

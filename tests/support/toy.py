@@ -26,7 +26,7 @@ def _pace():
 class Toy:
     def __init__(self, config):
         self.x = random.random()
-        self.ballast = np.zeros(config.get("ballast", 1))
+        self.ballast = np.zeros(20_000)  # too large to travel inside a Ray message
 
     def configure(self, config):
         self.config = config
