@@ -135,3 +135,25 @@ def test_a_place_that_cannot_be_written_is_named(tmp_path):
         made.driver.turn()
     with pytest.raises(InputError, match=r"absent/r\.html: No such file.*--out"):
         write_report(store(tmp_path, made), tmp_path / "absent/r.html")
+
+
+class Hopeless(Workload):
+    def step(self, state, config, trial, step):
+        return state, math.nan
+
+
+class Broken(Workload):
+    def error(self, order, step):
+        return "ImportError: no data"
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"trials": 1, "steps": 1, "space": {}}, "trial 0, step 1"),
+        ({"workload": Hopeless()}, "none is finite"),
+        ({"workload": Broken()}, "ImportError: no data"),
+    ],
+)
+def test_a_run_with_next_to_nothing_to_show_still_has_a_page(tmp_path, options, words):
+    assert words in write_report(finished_run(tmp_path, **options)).read_text()
