@@ -33,6 +33,9 @@ class Advised(Search):
         seed = derive_seed(self.seed, "advise", trial.id, trial.reached)
         return Clone(verdict.donor, self._advisor.explore(verdict.config, seed))
 
+    def standing(self, trial: Trial) -> float:
+        return self._method.standing(trial)
+
     def finish(self, trial: Trial) -> None:
         self._method.finish(trial)
         self._advisor.finish(trial)
