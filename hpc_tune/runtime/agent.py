@@ -61,6 +61,8 @@ class Agent:
     @ray.method(concurrency_group="pulse")
     def pulse(self, seen: dict[int, int]) -> Pulse:
         """Answers after a second, or at once when the job is warned."""
+        if self._home.spec.job:  # a local run has no peers to fetch from
+            self._cache.reserve()
         end = time.monotonic() + PULSE_SECONDS
         leaving = self._home.spec.leaving
         while time.monotonic() < end and (self._told_leaving or not leaving.exists()):

@@ -228,7 +228,14 @@ class Nodes:
         member.failed_starts = 0
         prior = speed_of(member.greeting.readings)
         worker = Worker(
-            member.id, node.id, spec.host, prior, spec.group, greeting.device, spec.grace
+            member.id,
+            node.id,
+            spec.host,
+            prior,
+            spec.group,
+            greeting.device,
+            spec.grace,
+            greeting.threads,
         )
         self._mailbox.events.append(ev.WorkerJoined(worker))
 

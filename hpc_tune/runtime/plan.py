@@ -10,7 +10,7 @@ from typing import Any
 from hpc_tune.cluster.ray_node import NODE_VARIABLE, NodeSpec
 from hpc_tune.storage.cache import Cache
 
-MEMORY_SHARE = 0.25  # of the job's memory, which /dev/shm counts against
+MEMORY_SHARE = 0.4  # of the job's memory, which /dev/shm counts against
 
 
 @dataclass(frozen=True)

@@ -96,7 +96,7 @@ class WorkerProcess:
                 report.error, report.blame = fetched.error, bool(fetched.error)
                 return report
         waited = time.perf_counter() - began
-        self._home.cache.reserve()
+        self._home.cache.reserve(for_loads=True)
         os.ftruncate(1, 0)
         self._board.post(order.id)
         try:

@@ -45,8 +45,8 @@ class Cache:
         self._last_size = 0  # of the file that this process last read or wrote
         self._reserved: Future[Path | None] | None = None
 
-    def reserve(self) -> None:
-        """Get a buffer ready for the next save, in the background."""
+    def reserve(self, for_loads: bool = False) -> None:
+        """Get memory ready for the next checkpoint, in the background."""
 
         def prepare(size: int, future: Future[Path | None]) -> None:
             path = None
@@ -54,12 +54,16 @@ class Cache:
                 path = self._reuse(size) or self._allocate(size)
                 self._map(path)
             future.set_result(path)
+            if for_loads:
+                self._arenas.warm(size)
 
-        if self._reserved is None and self._last_size >= _WORTH_RESERVING:
-            self._reserved = Future()
-            threading.Thread(
-                target=prepare, args=(self._last_size, self._reserved), daemon=True
-            ).start()
+        if self._reserved:
+            return
+        size = self._last_size or max((stat.st_size for _, stat in self._list()), default=0)
+        with self._lock:
+            if self._reserved is None and size >= _WORTH_RESERVING:
+                self._reserved = Future()
+                threading.Thread(target=prepare, args=(size, self._reserved), daemon=True).start()
 
     def save(self, name: str, state: Any) -> int:
         flat = flatten(state)
@@ -152,7 +156,8 @@ class Cache:
         return found
 
     def _take_reserved(self, size: int) -> Path | None:
-        reserved, self._reserved = self._reserved, None
+        with self._lock:
+            reserved, self._reserved = self._reserved, None
         if reserved and (path := reserved.result()):
             with contextlib.suppress(FileNotFoundError):
                 if _suits(path.stat(), size):

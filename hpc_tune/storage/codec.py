@@ -166,9 +166,17 @@ class Arenas:
 
     def __init__(self) -> None:
         self._arenas: list[tuple[Bytes, weakref.ref[Bytes]]] = []  # each with its latest lease
+        self._warmed: list[Bytes] = []
+
+    def warm(self, nbytes: int) -> None:
+        """Touch the first arena's pages ahead of need, from any thread."""
+        if not self._arenas and not self._warmed:
+            self._warmed.append(np.ones(nbytes + ALIGN, np.uint8))
 
     def lease(self, nbytes: int) -> Bytes:
         free = [memory for memory, lease in self._arenas if lease() is None]
+        while self._warmed:
+            free.append(self._warmed.pop())
         self._arenas = [arena for arena in self._arenas if arena[1]() is not None]
         fitting = (memory for memory in free if nbytes <= len(memory) - ALIGN <= 2 * nbytes)
         if (memory := next(fitting, None)) is None:
