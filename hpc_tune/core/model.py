@@ -115,6 +115,7 @@ class Worker:
     group: str = ""
     device: str = "cpu"
     grace: float | None = None  # seconds of warning before a preemption; None if there are none
+    threads: int = 1
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -52,6 +52,7 @@ class Roster:
                 "host": worker.host,
                 "group": worker.group,
                 "device": worker.device,
+                "threads": worker.threads,
                 "prior": worker.prior,
                 "time": now,
                 **({"resumed": True} if self.resumed else {}),

@@ -8,6 +8,7 @@ __all__ = ["rank_workers", "slow_nodes"]
 
 # A worker's probe is a third of a second, taken once, while its neighbours are starting up.
 _QUICK_NOISE = 0.04
+_QUICK_TOLERANCE = 0.4
 
 
 def rank_workers(workers: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
@@ -26,7 +27,7 @@ def rank_workers(workers: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         for name, value in worker["readings"].items():
             survey.probes.setdefault(name, Probe(units.get(name, "")))
             node.add(name, str(worker["worker"]), kind, [value])
-    return rank(survey)
+    return rank(survey, _QUICK_TOLERANCE)
 
 
 def slow_nodes(report: Path) -> list[str]:

@@ -37,7 +37,7 @@ def read_answer(lines: Iterable[str]) -> dict[str, Any]:
     return dict(json.loads("".join(parts)))
 
 
-def _answer(value: dict[str, Any]) -> None:
+def give_answer(value: dict[str, Any]) -> None:
     text = json.dumps(value)
     parts = [PART + text[at : at + _LINE] for at in range(0, len(text), _LINE)]
     print("", *parts, END, sep="\n", flush=True)
@@ -55,13 +55,13 @@ def _roll_call() -> None:
         importlib.import_module("mpi4py").rc.initialize = False
         importlib.import_module("mpi4py.MPI")
     except (ImportError, RuntimeError, OSError) as error:
-        _answer({"no_mpi": str(error).splitlines()[0]})
+        give_answer({"no_mpi": str(error).splitlines()[0]})
     else:
-        _answer({})
+        give_answer({})
 
 
 def _greet() -> None:
-    _answer({"world": len(_world().allgather(None))})
+    give_answer({"world": len(_world().allgather(None))})
 
 
 def _compute(seconds: float, repeats: int, mpi: bool) -> None:
@@ -79,11 +79,11 @@ def _compute(seconds: float, repeats: int, mpi: bool) -> None:
     suite = Suite(machine)
     patience = max(_LEAST_PATIENCE, time.monotonic() - started)
     together = world is not None and links.meet(world, patience)
-    _answer({**suite.measure(seconds, repeats), "synchronised": together})
+    give_answer({**suite.measure(seconds, repeats), "synchronised": together})
 
 
 def _network() -> None:
-    _answer(links.measure_links(_world(), node_name()))
+    give_answer(links.measure_links(_world(), node_name()))
 
 
 if __name__ == "__main__":

@@ -105,7 +105,7 @@ def probe_allocation(
     ready = sorted(present.answers)
     if not ready:
         return findings
-    findings.mpi, findings.no_network = _choose_mpi(job, present, settings.mpi)
+    findings.mpi, findings.no_network = choose_mpi(job, present, settings.mpi)
 
     timeout = settings.timeout + settings.seconds
     done = job.run(settings.command(mpi=bool(findings.mpi)), ready, timeout, findings.mpi)
@@ -139,7 +139,7 @@ def _roll_call(job: Allocation, nodes: Sequence[str], timeout: float) -> steps.O
     return present
 
 
-def _choose_mpi(
+def choose_mpi(
     job: Allocation, present: steps.Outcome, asked: str | None
 ) -> tuple[str | None, str]:
     """A value of `--mpi` under which all nodes form one world, or else why there is none."""

@@ -16,7 +16,7 @@ _Report = dict[str, Any]
 _HEALTHY, _SLOW = "#3b6ea5", "#c62828"
 _CLASSES = (_HEALTHY, "#2e8b74", "#b8860b", "#7b5ea7", "#5aa9d6", "#8c6d55")
 _MOST_PANELS = 12
-_STYLE: dict[Any, Any] = {
+STYLE: dict[Any, Any] = {
     "text.parse_math": False,
     "font.size": 9,
     "axes.spines.top": False,
@@ -29,7 +29,7 @@ def plots(report: _Report) -> dict[str, str]:
     """Each plot's caption, and its image as a data address."""
     if not report["nodes"]:
         return {}
-    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
+    with matplotlib.rc_context(STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         figures = {
             "Speed of every node, fastest first. 1 is the median node.": _speeds(report),
@@ -38,7 +38,7 @@ def plots(report: _Report) -> dict[str, str]:
         }
         if "application" in report:
             figures["The application on nodes that the fit had not seen."] = _fit(report)
-        return {caption: _address(figure) for caption, figure in figures.items()}
+        return {caption: data_address(figure) for caption, figure in figures.items()}
 
 
 def _speeds(report: _Report) -> Figure:
@@ -115,7 +115,7 @@ def _fit(report: _Report) -> Figure:
     return figure
 
 
-def _address(figure: Figure) -> str:
+def data_address(figure: Figure) -> str:
     image = io.BytesIO()
     figure.savefig(image, format="png", dpi=160, metadata={"Software": None})
     return "data:image/png;base64," + base64.b64encode(image.getvalue()).decode()

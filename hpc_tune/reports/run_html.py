@@ -8,14 +8,14 @@ from typing import Any
 import jinja2
 import matplotlib
 
-from hpc_tune.reports.ranking_plots import _STYLE, _address
+from hpc_tune.reports.ranking_plots import STYLE, data_address
 from hpc_tune.reports.run_plots import Drawing, close_family, figures
 
 
 def run_page(facts: dict[str, Any], drawing: Drawing) -> str:
-    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
+    with matplotlib.rc_context(STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
-        plots = {name: _address(figure) for name, figure in figures(drawing).items()}
+        plots = {name: data_address(figure) for name, figure in figures(drawing).items()}
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
     environment.filters |= {"show": _show, "duration": _duration}
     source = files("hpc_tune.reports").joinpath("run.html.j2").read_text(encoding="utf-8")

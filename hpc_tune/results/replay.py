@@ -14,6 +14,7 @@ from hpc_tune.cluster.ray_node import THREAD_VARIABLES
 from hpc_tune.cluster.scratch import Scratch, short_temp
 from hpc_tune.core import context
 from hpc_tune.core.errors import InputError, RunError
+from hpc_tune.core.events import Record
 from hpc_tune.core.model import Segment
 from hpc_tune.results.history import History
 from hpc_tune.results.weights import MODEL_FILES, Output
@@ -28,7 +29,7 @@ class Step:
 
     segment: Segment
     value: float
-    threads: int | None
+    threads: int
     device: str
 
 
@@ -73,7 +74,7 @@ def replay(
     pairs = enumerate(zip(values, steps, strict=False), 1)
     differs = next((n for n, (value, step) in pairs if not _same(value, step.value)), None)
     reproduced = len(values) == len(steps) and values[-1] == steps[-1].value
-    threads = sorted({step.threads or 1 for step in steps})
+    threads = sorted({step.threads for step in steps})
     causes = [] if reproduced else _causes(steps, device, len(values))
     files = [str(output.folder / name) for name in output.written] if output else []
     value, expected = values[-1], steps[-1].value
@@ -83,16 +84,19 @@ def replay(
 
 
 def _steps(history: History) -> list[Step]:
-    pinned = history.experiment.resources.threads
-    workers = [*history.ranking.get("workers", []), *history.records]
-    threads = {w["worker"]: w["threads"] for w in workers if "threads" in w}
-    devices = {r["worker"]: r["device"] for r in history.records if r["kind"] == "joined"}
+    joined: dict[str, Record] = {}
+    ran_on = {}  # a worker's name may come back, after a resume, on other hardware
+    for r in history.records:
+        if r["kind"] == "joined":
+            joined[r["worker"]] = r
+        elif r["kind"] == "slice":
+            ran_on[id(r)] = joined[r["worker"]]
     return [
         Step(
             history.segments[r["segment"]],
             metrics[history.experiment.metric],
-            threads.get(r["worker"], pinned),
-            devices.get(r["worker"], "cpu"),
+            ran_on[id(r)]["threads"],
+            ran_on[id(r)]["device"],
         )
         for r, step, metrics in sorted(history.results(), key=lambda result: result[1])
         if history.on_lineage(r["segment"], step)
@@ -129,7 +133,7 @@ def _train(
 
 
 @contextlib.contextmanager
-def _hosted(history: History, cache: Cache, device: str, threads: int | None) -> Iterator[Host]:
+def _hosted(history: History, cache: Cache, device: str, threads: int) -> Iterator[Host]:
     experiment, source = history.experiment, history.run.source
     folder = Path(history.stored.session["folder"])
     if not source.is_dir():
@@ -150,13 +154,13 @@ def _hosted(history: History, cache: Cache, device: str, threads: int | None) ->
         raise RunError(f"{traceback.format_exc()}\nthe trainable failed; {remedy}") from error
 
 
-def _use_threads(threads: int | None) -> None:
+def _use_threads(threads: int) -> None:
     import threadpoolctl
     import torch
 
-    os.environ.update(dict.fromkeys(THREAD_VARIABLES, str(threads or 1)))
-    threadpoolctl.threadpool_limits(threads or 1)
-    torch.set_num_threads(threads or 1)
+    os.environ.update(dict.fromkeys(THREAD_VARIABLES, str(threads)))
+    threadpoolctl.threadpool_limits(threads)
+    torch.set_num_threads(threads)
 
 
 def _same(one: float, other: float) -> bool:
@@ -169,8 +173,6 @@ def _causes(steps: list[Step], device: str, taken: int) -> list[str]:
         causes.append(f"the trainable said that it was done after {taken} of {len(steps)} steps")
     if others := {step.device for step in steps} - {device}:
         causes.append(f"the run trained on {', '.join(sorted(others))}, and this on {device}")
-    if any(step.threads is None for step in steps):
-        causes.append("some steps' thread count is not recorded; `resources.threads` pins it")
     return [
         *causes,
         "the libraries, the processor or the data differ from the run's",

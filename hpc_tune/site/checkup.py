@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from hpc_tune.core.errors import InputError, RunError
-from hpc_tune.probes.agent import _answer
+from hpc_tune.probes.agent import give_answer
 
 LIBRARIES = (
     "numpy",
@@ -133,7 +133,7 @@ def _examine(
     }
     if trainable:
         found["trainable"] = _attempt(check_trainable, trainable[0], Path(trainable[1]))
-    _answer(found)
+    give_answer(found)
 
 
 def _listen(interface: str | None, secret: str) -> None:
@@ -145,7 +145,7 @@ def _listen(interface: str | None, secret: str) -> None:
     except (RunError, OSError) as error:
         sys.exit(str(error))
     with server:
-        _answer({"address": "{}:{}".format(*server.getsockname())})
+        give_answer({"address": "{}:{}".format(*server.getsockname())})
         while True:
             connection, _ = server.accept()
             with connection, contextlib.suppress(OSError, ValueError):
@@ -175,7 +175,7 @@ def call_head(head: str, interface: str | None, secret: str) -> Finding:
 
 
 def _call(head: str, interface: str | None, secret: str) -> None:
-    _answer({"network": _attempt(call_head, head, interface, secret)})
+    give_answer({"network": _attempt(call_head, head, interface, secret)})
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ from hpc_tune.config import Experiment, Group, Profile
 from hpc_tune.core.errors import InputError
 from hpc_tune.probes import agent, steps
 from hpc_tune.probes.allocation import Allocation
-from hpc_tune.probes.session import _choose_mpi
+from hpc_tune.probes.session import choose_mpi
 from hpc_tune.site import checkup
 from hpc_tune.site.findings import Section
 from hpc_tune.site.tiny_jobs import NotStartedError, TinyJobs, check_request
@@ -162,7 +162,7 @@ class _Visit:
             present = job.run(agent.command("roll-call"), nodes, _BRIEF_SECONDS)
             if len(present.answers) < 2:
                 _add_lone_mpi(section, present)
-            elif (found := _choose_mpi(job, present, None))[0]:
+            elif (found := choose_mpi(job, present, None))[0]:
                 section.add("MPI", "ok", f"spans {compress(nodes)} with --mpi={found[0]}")
             else:
                 section.add("MPI", "note", found[1])
