@@ -137,12 +137,12 @@ class PBT(Search):
         return min(math.ceil(count * self._quantile - 1e-9), count // 2)
 
     def _is_low(self, place: int, count: int, population: int) -> bool:
-        """Is that place among `count` scores in the bottom quantile of the whole population?
+        """Could that place among `count` scores be in the bottom quantile of the whole population?
 
-        The share is the population's, so that early arrivals are replaced as often as late ones.
+        The doubt goes against it, which makes up for the first arrivals, who go on unjudged.
         """
         population = max(population, count)
-        return (place + 0.5) * population > count * (population - self._share(population))
+        return (place + 1) * population > count * (population - self._share(population))
 
     def _enough(self, scores: _Scores, live: int) -> bool:
         return len(scores.order) >= max(2, min(math.ceil(live / 3), _SAMPLE))

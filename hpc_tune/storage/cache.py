@@ -119,9 +119,7 @@ class Cache:
             raise NotCachedError(name)
         self._last_size = size = _verify(name, mapped.data, len(mapped))
         yield mapped[:size]
-        _verify(
-            name, mapped.data, len(mapped)
-        )  # it may have been reused while it was read
+        _verify(name, mapped.data, len(mapped))  # it may have been reused while it was read
 
     def open(self, name: str) -> tuple[BinaryIO, int]:
         """The file, and how much of it is the checkpoint. A drop lets its content be replaced."""

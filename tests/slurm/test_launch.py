@@ -1,6 +1,7 @@
 """The ways in, on real Slurm."""
 
 import os
+import re
 import shlex
 import stat
 import sys
@@ -187,3 +188,15 @@ def test_an_ordinary_user_can_run_it(cluster, shared):
     assert (run.run / "run.h5").owner() == "nobody"
     assert result(posted(run.run)) == expected
     run.leaves_nothing()
+
+
+def test_a_profile_excludes_the_slow_nodes_of_a_report(cluster, shared):
+    speeds = {"fast1": 100, "mid1": 101, "mid2": 50, "spot1": 99, "spot2": 100, "gone9": 40}
+    speeds |= {f"gone{n}": 100 for n in range(6)}
+    (shared / "m.csv").write_text("node,dgemm\n" + "".join(f"{n},{s}\n" for n, s in speeds.items()))
+    cluster.hpc_tune("rank", "--from", shared / "m.csv", "--out", shared / "report")
+    profile = {"workers": [{"partition": "mid", "exclude": "spot1"}], "exclude_slow": "report"}
+    where = "--profile", write_yaml(shared / "p.yaml", profile), "--run-dir", shared / "run"
+    script = cluster.hpc_tune("launch", toy_project(shared), *where, "--dry-run").stdout
+    excluded = re.search("#SBATCH --exclude=(.*)", script)[1]
+    assert sorted(excluded.split(",")) == ["mid2", "spot1"]
