@@ -12,8 +12,6 @@ import time
 import traceback
 from collections.abc import Iterator
 from dataclasses import replace
-from datetime import UTC, datetime
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +22,7 @@ from benchmarks.cases import CASES, RUNS, SAVE, Case, Ours, Tune
 from benchmarks.measures import measure, read_steps
 from benchmarks.our_run import run_ours
 from benchmarks.processes import RunError
-from benchmarks.results import Results
+from benchmarks.results import Results, setting
 from benchmarks.tables import write_page
 from benchmarks.tune_run import run_tune
 from tests.minicluster import REPO, Minicluster
@@ -79,7 +77,7 @@ def run_one(name: str, seed: int, steps: int | None) -> dict[str, Any] | None:
         return None
     shutil.rmtree(folder)
     os.sync()  # so that the next run does not pay for this one's writes
-    return {"case": name, "seed": seed, "setting": _setting()} | figures
+    return {"case": name, "seed": seed, "setting": setting()} | figures
 
 
 def schedule(names: list[str], runs: int | None) -> Iterator[tuple[str, int]]:
@@ -90,16 +88,6 @@ def schedule(names: list[str], runs: int | None) -> Iterator[tuple[str, int]]:
 
 def _suite(name: str) -> str:
     return "state" if name == SAVE else CASES[name].suite
-
-
-def _setting() -> dict[str, Any]:
-    lines = Path("/proc/cpuinfo").read_text().splitlines()
-    models = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
-    return {
-        "date": datetime.now(UTC).date().isoformat(),
-        "processor": f"{os.cpu_count()} cores of {next(models, 'an unknown processor')}",
-        "libraries": f"Ray {version('ray')} and torch {version('torch')}",
-    }
 
 
 def _names(_context: click.Context, _option: click.Parameter, value: str) -> list[str]:

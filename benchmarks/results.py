@@ -1,6 +1,9 @@
 """The results file: one line of JSON for each finished run."""
 
 import json
+import os
+from datetime import UTC, datetime
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -22,3 +25,13 @@ class Results:
     def runs(self, case: str) -> dict[int, Row]:
         """By seed. A later run replaces an earlier one."""
         return dict(sorted({row["seed"]: row for row in self.rows if row["case"] == case}.items()))
+
+
+def setting() -> dict[str, Any]:
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    models = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    return {
+        "date": datetime.now(UTC).date().isoformat(),
+        "processor": f"{os.cpu_count()} cores of {next(models, 'an unknown processor')}",
+        "libraries": f"Ray {version('ray')} and torch {version('torch')}",
+    }

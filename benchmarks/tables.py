@@ -1,16 +1,13 @@
 """From results to the generated sections of docs/benchmarks.md."""
 
-import math
-import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from statistics import median
 
 from benchmarks.cases import ACCURACY, CASES, CUT_OFF, SAVE, SHARES, Case, Ours, Tune
+from benchmarks.pages import Runs, cells, column, describe_setting, fill, spread, table
 from benchmarks.results import Results, Row
 from benchmarks.timeline import draw_timeline
-
-Runs = dict[int, Row]
 
 # What is compared with Tune: (key, name, format, whether more is better).
 CONTESTS = [
@@ -30,49 +27,19 @@ PICTURES = {
 
 def write_page(results: Results, page: Path) -> None:
     sections = {
-        "setting": _setting(results),
-        "targets": _table(["Case", "Target", "Measured", "Met"], _targets(results)),
+        "setting": describe_setting(results),
+        "targets": table(["Case", "Target", "Measured", "Met"], _targets(results)),
         "paced": _paced(results) + _picture(results, "paced", page),
         "fashion": _fashion(results) + _picture(results, "fashion", page),
         "state": _state(results),
         "save": _save(results),
         "tune-wins": _tune_wins(results),
     }
-    text = page.read_text()
-    for name, content in sections.items():
-        begin, end = f"<!-- compare:{name} -->", f"<!-- /compare:{name} -->"
-        found = re.search(f"{begin}.*?{end}", text, re.S)
-        if not found:
-            raise ValueError(f"{page} lacks the markers {begin} and {end}")
-        block = "\n\n".join([begin, content.strip(), end]) if content else f"{begin}\n{end}"
-        text = text[: found.start()] + block + text[found.end() :]
-    page.write_text(text)
-
-
-def _table(head: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    lines = [f"| {' | '.join(map(str, row))} |\n" for row in rows]
-    return f"| {' | '.join(head)} |\n|{'---|' * len(head)}\n{''.join(lines)}\n" if lines else ""
-
-
-def _column(runs: Runs, key: str) -> list[float]:
-    """A target that was never reached took for ever."""
-    return [math.inf if row[key] is None else row[key] for row in runs.values() if key in row]
+    fill(page, "compare", sections)
 
 
 def _middle(runs: Runs, key: str) -> float:
-    return median(_column(runs, key))
-
-
-def _spread(values: Iterable[float], form: str) -> str:
-    if not (ordered := sorted(values)):
-        return ""
-    picks = ordered[0], median(ordered), ordered[-1]
-    low, middle, high = ("never" if math.isinf(v) else format(v, form) for v in picks)
-    return middle if low == high else f"{middle} ({low} to {high})"
-
-
-def _cells(runs: Runs, **forms: str) -> list[str]:
-    return [_spread(_column(runs, key), form) for key, form in forms.items()]
+    return median(column(runs, key))
 
 
 def _count(runs: Runs) -> str:
@@ -95,15 +62,6 @@ def _rivals(case: Case) -> list[Case]:
     return [c for c in CASES.values() if c.workload == case.workload and isinstance(c.system, Tune)]
 
 
-def _setting(results: Results) -> str:
-    settings = [row["setting"] for row in results.rows]
-    dates, processors, libraries = (
-        ", ".join(sorted({setting[key] for setting in settings}))
-        for key in ("date", "processor", "libraries")
-    )
-    return f"Measured on {dates}, on {processors}, with {libraries}." if settings else ""
-
-
 def _overhead(row: Row) -> float:
     return (row["load_seconds"] + row["save_seconds"]) / (len(SHARES) * row["seconds"])
 
@@ -122,12 +80,12 @@ def _targets(results: Results) -> Iterator[list[str]]:
     for case, runs in _measured(results, "paced"):
         if case.target and isinstance(case.system, Ours):
             name = f"{case.workload.title}, staleness {case.system.staleness}"
-            measured = _spread(_column(runs, "efficiency"), ".3f")
+            measured = spread(column(runs, "efficiency"), ".3f")
             met = _middle(runs, "efficiency") >= case.target
             yield line(name, f"efficiency ≥ {case.target:.2f}", measured, met)
     if runs := results.runs("equal-0"):
-        moves = _column(runs, "moves")
-        yield line("Equal workers", "no moves", _spread(moves, "g"), not any(moves))
+        moves = column(runs, "moves")
+        yield line("Equal workers", "no moves", spread(moves, "g"), not any(moves))
     ours = results.runs("fashion-1")
     for rival in _rivals(CASES["fashion-1"]) if ours else []:
         if not (theirs := results.runs(rival.name)):
@@ -136,15 +94,15 @@ def _targets(results: Results) -> Iterator[list[str]]:
         if isinstance(rival.system, Tune) and rival.system.synchronous:
             share = _middle(ours, "to_target") / _middle(theirs, "to_target")
             yield line(name, f"{ACCURACY} in ≤ 0.5 of the time", f"{share:.2f}", share <= 0.5)
-        if _column(theirs, "final"):
+        if column(theirs, "final"):
             a, b = _middle(ours, "final"), _middle(theirs, "final")
             yield line(name, "final accuracy no worse", f"{a:.4f} against {b:.4f}", a >= b)
     if runs := results.runs(SAVE):
         ratios = [row["cache"] / row["copy"] for row in runs.values()]
-        yield line("Saving 256 MiB", "≤ 2x a copy", _spread(ratios, ".2f"), median(ratios) <= 2)
+        yield line("Saving 256 MiB", "≤ 2x a copy", spread(ratios, ".2f"), median(ratios) <= 2)
     if runs := results.runs("state-memory"):
         shares = list(map(_overhead, runs.values()))
-        measured = _spread(shares, ".1%")
+        measured = spread(shares, ".1%")
         yield line("90 MiB state", "≤ 3% of worker time", measured, median(shares) <= 0.03)
 
 
@@ -153,7 +111,7 @@ def _paced(results: Results) -> str:
     forms |= {"clones": "g", "moves": "g"}
     head = ["Efficiency", "Widest gap", "Steps", "Wall, s", "Clones", "Moves"]
     rows = [
-        [case.workload.title, case.system.title, _count(runs), *_cells(runs, **forms)]
+        [case.workload.title, case.system.title, _count(runs), *cells(runs, **forms)]
         for case, runs in _measured(results, "paced")
     ]
     ratios = []
@@ -164,9 +122,9 @@ def _paced(results: Results) -> str:
             if alike and (pairs := _pairs(results, case.name, rival.name)):
                 each = [a["efficiency"] / b["efficiency"] for a, b in pairs]
                 titles = [case.workload.title, case.system.title, rival.system.title]
-                ratios.append([*titles, f"{each[0]:.2f}", _spread(each, ".2f")])
+                ratios.append([*titles, f"{each[0]:.2f}", spread(each, ".2f")])
     ratio_head = ["Workload", "System", "Against", "Efficiency ratio, first run", "All runs"]
-    return _table(["Workload", "System", "Runs", *head], rows) + _table(ratio_head, ratios)
+    return table(["Workload", "System", "Runs", *head], rows) + table(ratio_head, ratios)
 
 
 def _fashion(results: Results) -> str:
@@ -175,7 +133,7 @@ def _fashion(results: Results) -> str:
     head = ["System", "Runs", f"To {ACCURACY}, s", "Final accuracy", "Training, s", "Efficiency"]
     head += ["Widest gap", "Wall, s", "Clones", "Moves"]
     rows = [
-        [case.system.title, _count(runs), *_cells(runs, **forms)]
+        [case.system.title, _count(runs), *cells(runs, **forms)]
         for case, runs in _measured(results, "fashion")
     ]
 
@@ -194,7 +152,7 @@ def _fashion(results: Results) -> str:
     ]
     start_head = ["hpc_tune's seed", "Workers used", f"Probed speed of {', '.join(SHARES)}"]
     start_head += ["Fast > mid > spot", "Steps in their first slices"]
-    return _table(head, rows) + _table(start_head, starts)
+    return table(head, rows) + table(start_head, starts)
 
 
 def _state(results: Results) -> str:
@@ -211,14 +169,14 @@ def _state(results: Results) -> str:
             [
                 names[case.system.storage],
                 _count(runs),
-                _spread(map(_overhead, runs.values()), ".1%"),
-                _spread((1 - e for e in _column(runs, "efficiency")), ".1%"),
-                *_cells(runs, seconds=".1f", wall=".0f", clones="g", moves="g"),
-                _spread(gains, ".2f"),
+                spread(map(_overhead, runs.values()), ".1%"),
+                spread((1 - e for e in column(runs, "efficiency")), ".1%"),
+                *cells(runs, seconds=".1f", wall=".0f", clones="g", moves="g"),
+                spread(gains, ".2f"),
             ]
         )
     head = ["Checkpoints", "Runs", "Saving, fetching and loading", "All time outside steps"]
-    return _table([*head, "Training, s", "Wall, s", "Clones", "Moves", "Default's speed-up"], rows)
+    return table([*head, "Training, s", "Wall, s", "Clones", "Moves", "Default's speed-up"], rows)
 
 
 def _save(results: Results) -> str:
@@ -231,19 +189,19 @@ def _save(results: Results) -> str:
     }
     runs = results.runs(SAVE).values()
 
-    def spread(figure: Callable[[Row], float], form: str) -> str:
-        return _spread(map(figure, runs), form)
+    def over_runs(figure: Callable[[Row], float], form: str) -> str:
+        return spread(map(figure, runs), form)
 
     rows = [
         [
             name,
-            spread(lambda row, key=key: 1000 * row[key], ".0f"),
-            spread(lambda row, key=key: row[key] / row["copy"], ".2f"),
+            over_runs(lambda row, key=key: 1000 * row[key], ".0f"),
+            over_runs(lambda row, key=key: row[key] / row["copy"], ".2f"),
         ]
         for key, name in ways.items()
         if runs
     ]
-    return _table(["Way to save", "Stall, ms", "Times the plain copy"], rows)
+    return table(["Way to save", "Stall, ms", "Times the plain copy"], rows)
 
 
 def _tune_wins(results: Results) -> str:
@@ -255,15 +213,15 @@ def _tune_wins(results: Results) -> str:
                 continue
             contested, wins = True, []
             for key, name, form, more in CONTESTS:
-                if _column(ours, key) and _column(theirs, key):
+                if column(ours, key) and column(theirs, key):
                     a, b = (format(_middle(runs, key), form) for runs in (theirs, ours))
                     if float(a) > float(b) if more else float(a) < float(b):
                         wins.append(f"{name}: {a} against {b}".replace("inf", "never"))
             if wins:
                 titles = [case.workload.title, rival.system.title, case.system.title]
                 rows.append([*titles, "; ".join(wins)])
-    table = _table(["Workload", "Winner", "Over", "In"], rows)
-    return table or ("Tune's median is better in none of them." if contested else "")
+    wins_table = table(["Workload", "Winner", "Over", "In"], rows)
+    return wins_table or ("Tune's median is better in none of them." if contested else "")
 
 
 def _picture(results: Results, suite: str, page: Path) -> str:

@@ -4,11 +4,21 @@ from typing import TYPE_CHECKING, Any
 
 from hpc_tune.core.context import context
 from hpc_tune.core.errors import InputError, RunError
+from hpc_tune.runtime.team import average, share, sync_gradients
 
 if TYPE_CHECKING:
     from hpc_tune.api import Result, run
 
-__all__ = ["InputError", "Result", "RunError", "context", "run"]
+__all__ = [
+    "InputError",
+    "Result",
+    "RunError",
+    "average",
+    "context",
+    "run",
+    "share",
+    "sync_gradients",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -16,29 +16,33 @@ BATCHES = 32  # in one step
 MEAN, DEVIATION = 72.9, 90.0  # of the pixels
 
 
-def _read(name: str, header: int) -> torch.Tensor:
+def read(name: str, header: int) -> torch.Tensor:
     content = bytearray(gzip.decompress((DATA / name).read_bytes()))
     return torch.frombuffer(content, dtype=torch.uint8, offset=header)
 
 
-def _standardised(images: torch.Tensor) -> torch.Tensor:
+def standardised(images: torch.Tensor) -> torch.Tensor:
     return images.float().sub_(MEAN).div_(DEVIATION)
 
 
+def network() -> nn.Module:
+    return nn.Sequential(nn.Linear(784, 256), nn.ReLU(), nn.Linear(256, 10))
+
+
 def _build() -> tuple[nn.Module, torch.optim.Optimizer]:
-    model = nn.Sequential(nn.Linear(784, 256), nn.ReLU(), nn.Linear(256, 10))
+    model = network()
     return model, torch.optim.AdamW(model.parameters(), fused=True)
 
 
 def _learn(model: nn.Module, optimizer: torch.optim.Optimizer, rows: torch.Tensor) -> None:
     optimizer.zero_grad()
-    nn.functional.cross_entropy(model(_standardised(IMAGES[rows])), LABELS[rows]).backward()
+    nn.functional.cross_entropy(model(standardised(IMAGES[rows])), LABELS[rows]).backward()
     optimizer.step()
 
 
-IMAGES = _read("train-images-idx3-ubyte.gz", 16).view(-1, 784)
-LABELS = _read("train-labels-idx1-ubyte.gz", 8).long()
-VALIDATION = _standardised(IMAGES[-HELD_OUT:])
+IMAGES = read("train-images-idx3-ubyte.gz", 16).view(-1, 784)
+LABELS = read("train-labels-idx1-ubyte.gz", 8).long()
+VALIDATION = standardised(IMAGES[-HELD_OUT:])
 _learn(*_build(), torch.arange(BATCH))  # torch imports much of itself at the first update
 
 

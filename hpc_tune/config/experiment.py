@@ -24,7 +24,7 @@ from hpc_tune.config.schema import (
     Whole,
     one_of,
 )
-from hpc_tune.core.model import Rules
+from hpc_tune.core.model import Parallel, Rules
 from hpc_tune.core.space import Choice, Range, Space
 
 POPULATION_METHODS = ("pbt", "pb2")
@@ -49,6 +49,26 @@ def _staleness(value: Any) -> int | None:
     except ValueError:
         pass
     raise ValueError(f"expected 0, 1, 2, ... or none, got {values.show(value)}")
+
+
+def _most_members(value: Any) -> int | str:
+    if str(value).strip().lower() == "auto":
+        return "auto"
+    try:
+        if (count := values.integer(value)) >= 1:
+            return count
+    except ValueError:
+        pass
+    raise ValueError(f"expected 2, 3, ... or auto, got {values.show(value)}")
+
+
+def _parallel(value: Any) -> Any:
+    if value is None or isinstance(value, dict | ParallelSettings):
+        return value
+    word = str(value).strip().lower()
+    if word in ("off", "no", "false", "none"):
+        return None
+    return {} if word in ("on", "yes", "true") else {"workers": _most_members(value)}
 
 
 def _trainable(value: str) -> str:
@@ -103,6 +123,17 @@ class Resources(Settings):
         return self
 
 
+class ParallelSettings(Settings):
+    workers: Annotated[int | str, BeforeValidator(_most_members)] = "auto"
+    sync: Annotated[str, BeforeValidator(one_of("loose", "exact"))] = "loose"
+    max_interval: Seconds = 30.0
+
+    @property
+    def rules(self) -> Parallel | None:
+        most = self.workers if isinstance(self.workers, int) else None
+        return None if most == 1 else Parallel(most, self.sync == "exact", self.max_interval)
+
+
 class StopSettings(Settings):
     value: Number | None = None
     time: Annotated[float, BeforeValidator(lambda v: values.duration(v, bare=None))] | None = None
@@ -128,6 +159,7 @@ class Experiment(File):
     concurrent: Count | None = None
     retries: Whole = 2
     step_timeout: Seconds | None = None
+    parallel: Annotated[ParallelSettings | None, BeforeValidator(_parallel)] = None
 
     @model_validator(mode="after")
     def _grid_fits(self) -> Self:
@@ -183,6 +215,7 @@ class Experiment(File):
             persist_every=self.checkpoint.persist_every,
             stop_value=self.stop.value,
             stop_seconds=self.stop.time,
+            parallel=self.parallel.rules if self.parallel else None,
         )
 
 

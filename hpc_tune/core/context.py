@@ -9,11 +9,13 @@ class Context:
     step: int = 0  # the steps finished before this one
     device: str = "cpu"
     seed: int = 0  # what the generators were seeded with for this step
+    rank: int = 0  # among the members of a fused trial; it may change between any two steps
+    members: int = 1
 
 
 current = Context()
 
 
 def context() -> Context:
-    """The trial, step, device and seed under way. Outside a run: trial 0, on the CPU."""
+    """The trial, step, device, seed and rank under way. Outside a run: trial 0, on the CPU."""
     return current

@@ -46,6 +46,9 @@ class SliceDone:
     save_seconds: float = 0.0
     finished: bool = False  # the trainable says that it has nothing more to do
     saved: bool = True  # if not, the state lives on in that worker's instance alone
+    share: float = 1.0  # of the batches, for an exact member
+    waited: float = 0.0  # of its step seconds, those spent on the others
+    divergence: float = 0.0  # how far apart a merge found the members, over the weights' size
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,6 +86,17 @@ class Persisted:
 
 
 @dataclass(frozen=True, slots=True)
+class RoundEnded:
+    """From the driver to the scheduler: what a fused trial's round cost."""
+
+    trial: int
+    members: int
+    stepping: float  # seconds that the longest-working member spent on its own steps
+    overhead: float  # the round's other seconds, without building instances
+    divergence: float = 0.0
+
+
+@dataclass(frozen=True, slots=True)
 class Suspend:
     """Wind down: wait up to `patience` seconds for steps under way, then persist."""
 
@@ -101,6 +115,7 @@ Event = (
     | Copied
     | CopyLost
     | Persisted
+    | RoundEnded
     | Suspend
 )
 
@@ -128,6 +143,9 @@ class Backend(Protocol):
     def trim(self, order: Slice) -> None:
         """End the slice after the step under way."""
 
+    def abort(self, order: Slice) -> None:
+        """Tell an exact member that its group is broken, so that it waits for nobody."""
+
     def copy(self, checkpoint: Checkpoint, holders: tuple[str, ...], node: str) -> None:
         """Bring a checkpoint to a node. Answered by Copied, unless that node is lost."""
 
@@ -151,8 +169,28 @@ class Run:
 
 
 @dataclass(frozen=True, slots=True)
+class Post:
+    """One member's place in a round."""
+
+    worker: str
+    steps: int
+    step_seconds: float  # expected of a whole step there
+    measured: bool = True  # if not, that is a guess from the probes
+
+
+@dataclass(frozen=True, slots=True)
+class Fuse:
+    """Give a ready trial to several idle workers for a round, the fastest first."""
+
+    trial: int
+    posts: tuple[Post, ...]
+    seconds: float  # until the barrier
+    overhead: float = 0.0  # expected of the round's communication
+
+
+@dataclass(frozen=True, slots=True)
 class Trim:
-    """End what this worker runs after the step under way."""
+    """End what this worker runs, and the rest of its round, after the step under way."""
 
     worker: str
 
@@ -179,4 +217,4 @@ class Wake:
     at: float
 
 
-Decision = Run | Trim | Prefetch | Release | Wake
+Decision = Run | Fuse | Trim | Prefetch | Release | Wake

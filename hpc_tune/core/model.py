@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal
@@ -13,6 +14,15 @@ def derive_seed(*parts: object) -> int:
     """A 32-bit seed that depends on nothing but its arguments, so there is no state to lose."""
     digest = hashlib.blake2b(repr(parts).encode(), digest_size=4).digest()
     return int.from_bytes(digest, "big")
+
+
+@dataclass(frozen=True, slots=True)
+class Parallel:
+    """How spare workers are lent to trials."""
+
+    workers: int | None = None  # the most for one trial; None is as many as pay
+    exact: bool = False
+    max_interval: float = 30.0  # seconds between two merges
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +40,15 @@ class Rules:
     persist_every: float = 60.0
     stop_value: float | None = None
     stop_seconds: float | None = None
+    parallel: Parallel | None = None
+
+    @property
+    def most_workers(self) -> int:
+        """That the trials can keep busy."""
+        seats = min(self.trials, self.concurrent or self.trials)
+        if self.parallel is None:
+            return seats
+        return seats * self.parallel.workers if self.parallel.workers else sys.maxsize
 
     def merit(self, value: float | None) -> float:
         """Higher is better; a missing or non-finite value ranks last."""
@@ -118,6 +137,32 @@ class Worker:
     threads: int = 1
 
 
+@dataclass(frozen=True, slots=True)
+class Input:
+    """A checkpoint that an order reads, beside its source."""
+
+    checkpoint: str
+    holders: tuple[str, ...]
+    steps: int = 0  # those that a member took to make it
+
+
+@dataclass(frozen=True, slots=True)
+class Role:
+    """A worker's part in one round of a fused trial.
+
+    `origin` builds the state that all members start from, and `merge` joins their `inputs` into
+    one, busiest first; neither takes a step. `loose` and `exact` are the members' own orders.
+    """
+
+    kind: Literal["origin", "loose", "merge", "exact"]
+    rank: int = 0
+    crew: tuple[Worker, ...] = ()
+    inputs: tuple[Input, ...] = ()  # for `loose`, the checkpoint before its source
+    momentum: float = 0.0  # start this far beyond the source, on the line from that one
+    shares: tuple[float, ...] = ()  # of a batch, to begin with
+    group: int = 0  # members that still have this process group use it again
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class Slice:
     """An order: up to `steps` steps of one trial on one worker, then a checkpoint."""
@@ -132,6 +177,7 @@ class Slice:
     sent: float
     holders: tuple[str, ...] = ()  # the nodes that have `source`; with none, the archive has it
     moved: bool = False  # `source` was made on another worker
+    role: Role | None = None  # only in a fused trial
 
     @property
     def start(self) -> int:

@@ -1,6 +1,5 @@
 """The event loop: apply events, ask the scheduler, carry out its decisions."""
 
-import logging
 import math
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
@@ -8,14 +7,15 @@ from typing import Any, Literal
 
 from hpc_tune.core import events as ev
 from hpc_tune.core.custody import Custody
-from hpc_tune.core.model import Checkpoint, Rules, Slice, Trial, Worker
+from hpc_tune.core.model import Rules, Trial, Worker
 from hpc_tune.core.state import Scheduler, State
+from hpc_tune.engine.crews import Crews
+from hpc_tune.engine.ledger import Ledger
 from hpc_tune.engine.population import Population
 from hpc_tune.engine.roster import Roster
 from hpc_tune.engine.snapshots import Persister
+from hpc_tune.scheduling.lending import Lender
 from hpc_tune.search.base import Search
-
-log = logging.getLogger(__name__)
 
 LAST_TRIES = 4  # at the final snapshot, once the run has been told to stop
 
@@ -37,18 +37,19 @@ class Driver:
         listener: Callable[[ev.Record], None] | None = None,
     ) -> None:
         self.state = State(rules, Custody(backend))
-        self.scheduler = scheduler
+        self.scheduler = Lender(scheduler, rules.parallel) if rules.parallel else scheduler
         self.population = Population(self.state, search, self._note)
         self.persister = Persister(self.population, backend)
         self.training = False  # whether `min_workers` have joined
         self.trained_seconds = 0.0  # over all resumes
         self._roster = Roster(self.population, self.persister, backend, self._note)
+        self._ledger = Ledger(self.population, self.persister, self._roster, backend, self._note)
+        self._crews = Crews(self.population, self._roster, self._ledger, backend)
         self._backend = backend
         self._listener = listener
         self._min_workers = min_workers
         self._clock = backend.now()
         self._wake = math.inf
-        self._origins: dict[int, tuple[str, str]] = {}  # trial: (its checkpoint, who made it)
         self._ending: Outcome | None = None
         self._patience = math.inf
         self._told_to_stop = False
@@ -71,7 +72,7 @@ class Driver:
         """Act, then wait up to `longest` seconds for events and apply them."""
         self._act(self._backend.now())
         now = self._backend.now()
-        until = min(now + longest, self._wake, self._patience)
+        until = min(now + longest, self._wake, self._patience, self._crews.due)
         if not self.persister.busy:
             until = min(until, max(self.persister.due, now))
         budget = self.state.rules.stop_seconds
@@ -91,6 +92,9 @@ class Driver:
         state, rules = self.state, self.state.rules
         if self._wake <= now:
             self._wake = math.inf
+        if rules.parallel:
+            for ended in self._crews.proceed(now, closing=bool(self._ending)):
+                self.scheduler.observe(state, ended, now)
         if not self._ending:
             self.training = self.training or len(state.workers) >= self._min_workers
             room = rules.concurrent or max(1, len(state.workers))
@@ -135,6 +139,7 @@ class Driver:
         self._patience = math.inf
         for worker in list(self.state.running):
             self._roster.abandon(worker)
+        self._crews.dissolve()
         self.persister.hurry()
         if self.persister.busy or now < self.persister.due:
             return
@@ -156,6 +161,11 @@ class Driver:
             case ev.Run(trial, worker, steps, seconds):
                 self.population.take(state.ready[trial])
                 self._start(state.trials[trial], state.idle[worker], steps, seconds, now)
+            case ev.Fuse(trial):
+                self.population.take(state.ready[trial])
+                self._crews.begin(decision, now)
+            case ev.Trim(worker) if state.running[worker].role:
+                self._crews.raise_barrier(state.running[worker].trial)
             case ev.Trim(worker):
                 self._backend.trim(state.running[worker])
             case ev.Prefetch(trial, worker):
@@ -169,27 +179,9 @@ class Driver:
     def _start(
         self, trial: Trial, worker: Worker, steps: int, seconds: float | None, now: float
     ) -> None:
-        state = self.state
-        source = trial.checkpoint
-        state.counts["slices"] += 1
-        order = Slice(
-            id=state.counts["slices"],
-            trial=trial.id,
-            worker=worker,
-            segment=trial.segment.at(trial.step),
-            source=source,
-            steps=max(1, min(steps, state.room(trial))),
-            # What has not been checkpointed cannot be persisted.
-            seconds=min(
-                math.inf if seconds is None else seconds, max(state.rules.persist_every, 10)
-            ),
-            sent=now,
-            holders=state.custody.holders(source),
-            moved=source is not None and self._origins.get(trial.id) != (source.id, worker.id),
-        )
-        self._roster.engage(order)
         trial.worker = worker.id
-        self._backend.start(order)
+        steps = max(1, min(steps, self.state.room(trial)))
+        self._ledger.send(trial, worker, trial.checkpoint, steps, seconds, now)
 
     def _apply(self, event: ev.Event, now: float) -> bool:
         """False for news of a slice that was given up on, which must not count."""
@@ -201,6 +193,8 @@ class Driver:
                 if isinstance(event, ev.SliceDone):
                     state.custody.found(event.checkpoint, event.slice.worker.node)
                 return False
+            case ev.SliceDone() | ev.SliceFailed() if event.slice.role:
+                self._crews.hear(event, now)
             case ev.SliceDone():
                 self._slice_done(event, now)
             case ev.SliceFailed():
@@ -230,51 +224,10 @@ class Driver:
 
     def _slice_done(self, event: ev.SliceDone, now: float) -> None:
         state, order = self.state, event.slice
-        trial, worker, steps = state.trials[order.trial], order.worker, len(event.values)
-        end = order.start + steps
-        checkpoint = Checkpoint(
-            event.checkpoint, order.segment, end, event.values[-1], event.nbytes
-        )
-        repeated = end <= trial.reached
-        state.counts["repeated" if repeated else "steps"] += steps
-        state.counts["moves"] += order.moved
-        self._note(
-            {
-                "kind": "slice",
-                "trial": trial.id,
-                "segment": order.segment.id,
-                "worker": worker.id,
-                "start": order.start,
-                "asked": order.steps,
-                "sent": order.sent,
-                "ended": now,
-                "values": list(event.values),
-                "metrics": list(event.metrics),
-                "step_seconds": list(event.step_seconds),
-                "build_seconds": event.build_seconds,
-                "load_seconds": event.load_seconds,
-                "save_seconds": event.save_seconds,
-                "moved": order.moved,
-                "repeated": repeated,
-            }
-        )
-        state.custody.hold(("made", order.id), checkpoint)
-        if event.saved:
-            state.custody.found(checkpoint.id, worker.node)
-        if order.source and order.moved and order.holders:
-            state.custody.found(order.source.id, worker.node)
-        self._origins[trial.id] = checkpoint.id, worker.id
-        self._roster.acquit(worker.host)
-        suspects = trial.avoid - {worker.host} if state.rules.is_boundary(end) else set()
-        self.population.advance(trial, checkpoint, event.finished)
-        if event.saved and event.step_seconds[-1] >= order.long_step:
-            state.custody.secure(trial.id, trial.checkpoint)
-            if len(state.hosts) < 2:
-                self.persister.hurry()
-        state.custody.hold(("made", order.id), None)
-        self._roster.vacate(order)
-        for host in sorted(suspects):
-            self._roster.strike(host)
+        trial, worker = state.trials[order.trial], order.worker
+        checkpoint = self._ledger.receive(event, order.start + len(event.values))
+        self._ledger.count(event, order.start, now)
+        self._ledger.advance(event, checkpoint, lambda: self._roster.vacate(order))
         if not event.saved:
             stays = trial.id in state.ready and trial.checkpoint is checkpoint
             if stays and worker.id in state.idle and not self._ending:
@@ -282,25 +235,12 @@ class Driver:
                 self._start(trial, worker, state.room(trial), None, now)
 
     def _slice_failed(self, event: ev.SliceFailed, now: float) -> None:
-        order = event.slice
-        trial = self.state.trials[order.trial]
-        self._roster.vacate(order)
-        if not event.blame or order.worker.node in self._roster.leaving:
+        self._roster.vacate(event.slice)
+        trial = self.state.trials[event.slice.trial]
+        if self._ledger.blames(event, now):
+            self.population.fail(trial, event.slice.worker.host, event.error)
+        else:
             self.population.give_back(trial)
-            return
-        known = any(t.error == event.error for t in self.state.live.values())
-        told = event.error.strip().splitlines()[-1] if known else f"\n{event.error}"
-        log.warning("trial %d failed on %s: %s", trial.id, order.worker.id, told)
-        self._note(
-            {
-                "kind": "failure",
-                "trial": trial.id,
-                "worker": order.worker.id,
-                "time": now,
-                "error": event.error,
-            }
-        )
-        self.population.fail(trial, order.worker.host, event.error)
 
     def _persisted(self, error: str | None) -> None:
         self.persister.end(error)

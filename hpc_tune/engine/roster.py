@@ -24,6 +24,7 @@ class Roster:
     ) -> None:
         self.leaving: dict[str, bool] = {}  # node: whether for good
         self.resumed = False  # until a worker joins, the journal still shows the last head's
+        self.on_member_lost: Callable[[Slice], None] = lambda order: None  # of a fused trial
         self._state = population.state
         self._population = population
         self._persister = persister
@@ -91,7 +92,10 @@ class Roster:
     def abandon(self, worker: str) -> None:
         if order := self._state.running.get(worker):
             self.vacate(order)
-            self._population.give_back(self._state.trials[order.trial])
+            if order.role:
+                self.on_member_lost(order)
+            else:
+                self._population.give_back(self._state.trials[order.trial])
 
     def acquit(self, host: str) -> None:
         self._strikes.pop(host, None)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from hpc_tune.core.events import Record
+from hpc_tune.core.journal import busy_seconds
 from hpc_tune.scheduling.efficiency import Usage
 
 Span = tuple[float, float]
@@ -72,11 +73,13 @@ def shares(slices: Sequence[Record], usage: Usage) -> dict[str, float]:
         phases = {
             "building": r["build_seconds"],
             "loading and moving": r["load_seconds"],
-            "steps trained again" if r["repeated"] else "steps": sum(r["step_seconds"]),
+            "steps trained again" if r["repeated"] else "steps": busy_seconds(r),
             "saving": r["save_seconds"],
         }
         clock = r["sent"]
-        phases["messages"] = max(0.0, r["ended"] - clock - sum(phases.values()))
+        phases["exchanging gradients" if "share" in r else "messages"] = max(
+            0.0, r["ended"] - clock - sum(phases.values())
+        )
         for name, seconds in phases.items():
             within = max(0.0, min(clock + seconds, last) - max(clock, first))
             spent[name] += within * usage.speeds.get(r["worker"], 0.0) / capacity

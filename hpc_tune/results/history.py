@@ -9,6 +9,7 @@ from typing import Any
 from hpc_tune.config import Experiment
 from hpc_tune.core.errors import InputError
 from hpc_tune.core.events import Record
+from hpc_tune.core.journal import by_member
 from hpc_tune.core.model import Checkpoint, Segment
 from hpc_tune.core.space import Config, Constant, Key, lookup
 from hpc_tune.engine.snapshots import read_segments
@@ -60,6 +61,11 @@ class History:
                 stretches.append(Stretch(segment, segment.start, end))
                 end = segment.start
         return stretches[::-1]
+
+    @cached_property
+    def shifts(self) -> list[Record]:
+        """The slices, with one for each member of an exact trial."""
+        return list(by_member(self.slices))
 
     @cached_property
     def _lineage_ends(self) -> dict[int, int]:

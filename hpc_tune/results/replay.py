@@ -31,6 +31,7 @@ class Step:
     value: float
     threads: int
     device: str
+    fused: bool
 
 
 @dataclass(frozen=True)
@@ -97,6 +98,7 @@ def _steps(history: History) -> list[Step]:
             metrics[history.experiment.metric],
             ran_on[id(r)]["threads"],
             ran_on[id(r)]["device"],
+            "round" in r or "crew" in r,
         )
         for r, step, metrics in sorted(history.results(), key=lambda result: result[1])
         if history.on_lineage(r["segment"], step)
@@ -169,6 +171,8 @@ def _same(one: float, other: float) -> bool:
 
 def _causes(steps: list[Step], device: str, taken: int) -> list[str]:
     causes = []
+    if fused := sum(step.fused for step in steps):
+        causes.append(f"the run took {fused} of these steps on several workers, and this on one")
     if taken < len(steps):
         causes.append(f"the trainable said that it was done after {taken} of {len(steps)} steps")
     if others := {step.device for step in steps} - {device}:

@@ -12,6 +12,7 @@ import numpy as np
 
 from hpc_tune.core.errors import InputError
 from hpc_tune.core.events import Record
+from hpc_tune.core.journal import busy_seconds, work
 from hpc_tune.core.model import Segment
 from hpc_tune.core.space import Range
 from hpc_tune.reports.run_html import run_page
@@ -43,7 +44,8 @@ def gather(history: History) -> tuple[dict[str, Any], Drawing]:
     """The page's words and tables, and what its plots draw."""
     experiment, state, best = history.experiment, history.stored.state, history.best
     rules = experiment.rules
-    usage = measure(history.records, None if rules.population else rules.concurrent)
+    seats = None if rules.population else rules.concurrent
+    usage = measure(history.records, rules.most_workers if rules.parallel else seats)
     stays = accounts.stays(history.records)
     nodes = _nodes(history, stays, usage)
     drawing = _drawing(history, stays, usage)
@@ -132,10 +134,10 @@ def _drawing(history: History, stays: list[accounts.Stay], usage: Usage) -> Draw
         stays=[(stay.worker, clock(stay.span[0]), clock(stay.span[1])) for stay in stays],
         slices=[
             (r["worker"], clock(_first_step(r)), clock(r["ended"]), r["trial"])
-            for r in history.slices
+            for r in history.shifts
         ],
         staleness=[(clock(moment), ahead, gap) for moment, ahead, gap in lags],
-        shares=accounts.shares(history.slices, usage),
+        shares=accounts.shares(history.shifts, usage),
     )
 
 
@@ -155,11 +157,11 @@ def _nodes(history: History, stays: list[accounts.Stay], usage: Usage) -> list[d
     """Fastest first, by what a worker there did in this run."""
     probed = {node["node"]: node for node in history.ranking.get("nodes", [])}
     prices = {g["partition"]: g["price"] for g in history.stored.session["profile"]["workers"]}
-    steps: Counter[str] = Counter()
+    steps: defaultdict[str, float] = defaultdict(float)
     seconds: defaultdict[str, float] = defaultdict(float)
-    for r in history.slices:
-        steps[r["worker"]] += len(r["values"])
-        seconds[r["worker"]] += sum(r["step_seconds"])
+    for r in history.shifts:
+        steps[r["worker"]] += work(r)
+        seconds[r["worker"]] += busy_seconds(r)
     own = defaultdict(list)
     for stay in stays:
         own[stay.host, stay.group].append(stay)
@@ -177,7 +179,7 @@ def _nodes(history: History, stays: list[accounts.Stay], usage: Usage) -> list[d
                 "speed": sum(speeds) / len(speeds) if speeds else None,
                 "probed": probes.get("speed"),
                 "reasons": probes.get("reasons", []),
-                "steps": sum(steps[worker] for worker in workers),
+                "steps": round(sum(steps[worker] for worker in workers)),
                 "use": min(1, sum(seconds[w] for w in workers) / present) if present else None,
                 "hours": held / 3600,
                 "cost": None if price is None else price * held / 3600,

@@ -15,7 +15,9 @@ from hpc_tune.runs.session import Session
 def shares_of(
     granted: allocation.Allocation, experiment: Experiment, group: Group, nodes: int
 ) -> list[allocation.Share]:
-    useful = math.ceil(min(experiment.trials, experiment.concurrent or math.inf) / nodes)
+    seats = min(experiment.trials, experiment.concurrent or math.inf)
+    parallel = experiment.rules.parallel
+    useful = math.ceil(seats * ((parallel and parallel.workers) or 1) / nodes)
     return allocation.split(granted, experiment.resources, group.workers_per_node, useful)
 
 

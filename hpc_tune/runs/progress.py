@@ -1,10 +1,11 @@
 """The driver's state as the document that `status` shows."""
 
 import math
-from collections import Counter
+from collections import defaultdict
 from typing import Any
 
 from hpc_tune.core.events import Record
+from hpc_tune.core.journal import busy_seconds, by_member, work
 from hpc_tune.core.model import Checkpoint
 from hpc_tune.engine import Driver
 from hpc_tune.runs.session import Session
@@ -49,18 +50,18 @@ def describe_best(best: Checkpoint | None) -> dict[str, Any] | None:
 
 class Progress:
     def __init__(self) -> None:
-        self._steps: Counter[str] = Counter()
+        self._steps: defaultdict[str, float] = defaultdict(float)
         self._busy: dict[str, float] = {}
         self._since: dict[str, float] = {}
         self._last = 0.0
 
     def hear(self, record: Record) -> None:
-        if record["kind"] == "slice":
-            worker = record["worker"]
-            self._steps[worker] += len(record["values"])
-            self._busy[worker] = self._busy.get(worker, 0) + sum(record["step_seconds"])
-            self._since.setdefault(worker, record["sent"])
-            self._last = record["ended"]
+        for part in by_member([record] if record["kind"] == "slice" else []):
+            worker = part["worker"]
+            self._steps[worker] += work(part)
+            self._busy[worker] = self._busy.get(worker, 0) + busy_seconds(part)
+            self._since.setdefault(worker, part["sent"])
+            self._last = max(self._last, part["ended"])
 
     def describe(self, driver: Driver, greeted: dict[str, dict[str, Any]]) -> dict[str, Any]:
         state = driver.state
@@ -87,7 +88,7 @@ class Progress:
                 **{key: facts[key] for key in ("node", "partition", "device", "threads")},
                 "present": name in state.workers,
                 "trial": state.running[name].trial if name in state.running else None,
-                "steps": self._steps[name],
+                "steps": round(self._steps[name]),
                 "speed": finite(driver.scheduler.speed(name)),
                 "use": self._use(name),
             }

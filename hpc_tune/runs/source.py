@@ -88,6 +88,11 @@ def check_trainable(experiment: Experiment, folder: Path) -> None:
 
 def check_object(found: Any, experiment: Experiment, folder: Path) -> None:
     hosted = as_trainable(found, experiment.trainable)
+    if experiment.rules.parallel and is_for_tune(found):
+        raise InputError(
+            "`parallel` needs a class with state_dict(), as a Tune trainable's checkpoint cannot "
+            "be looked into; remove `parallel`, or see docs/configuration.md for such a class"
+        )
     if experiment.rules.population and is_for_tune(found):
         from hpc_tune.runtime.hosting import cannot_evolve
         from hpc_tune.tune.trainables import never_moves

@@ -23,6 +23,7 @@ from hpc_tune.storage.archive import checkpoint_path
 from hpc_tune.storage.cache import NotCachedError
 
 PULSE_SECONDS = 1.0
+_GROUPS_KEPT = 256  # notice boards, for each worker
 _INLINE = 90_000  # bytes; Ray carries up to 100 KB in the reply itself
 # A slow file system or a silent peer must not be able to hold up the pulse.
 GROUPS = {"pulse": 2, "serve": 4, "fetch": 8, "store": 1}
@@ -51,6 +52,7 @@ class Agent:
         self._boards = [Board(home.folder, index) for index in range(len(home.spec.shares))]
         self._peers: dict[str, Any] = {}
         self._fetching: dict[str, Future[Fetched]] = {}
+        self._notices: dict[int, dict[str, bytes]] = {}
         self._lock = threading.Lock()
         self._told_leaving = False
         self._mark()
@@ -75,6 +77,16 @@ class Agent:
 
     def trim(self, worker: int, order: int) -> None:
         self._boards[worker].trim(order)
+
+    def abort(self, worker: int, order: int) -> None:
+        self._boards[worker].abort(order)
+
+    def notice(self, group: int, key: str, value: bytes | None) -> bytes | None:
+        """Put up a notice for an exact crew, or with None read one."""
+        notices = self._notices.setdefault(group, {})
+        if len(self._notices) > _GROUPS_KEPT * len(self._boards):
+            del self._notices[min(self._notices)]
+        return notices.get(key) if value is None else notices.setdefault(key, value)
 
     def drop(self, names: list[str]) -> None:
         for name in names:

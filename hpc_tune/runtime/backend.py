@@ -83,6 +83,7 @@ class RayBackend:
             holders=self._by_freshness(order.holders),
             seconds=order.seconds,
             long_step=order.long_step,
+            role=order.role,
         )
         self.mailbox.when(
             member.actor.run.remote(sent),
@@ -93,6 +94,10 @@ class RayBackend:
     def trim(self, order: Slice) -> None:
         if member := self.nodes.members.get(order.worker.id):
             member.node.agent.trim.remote(member.index, order.id)
+
+    def abort(self, order: Slice) -> None:
+        if member := self.nodes.members.get(order.worker.id):
+            member.node.agent.abort.remote(member.index, order.id)
 
     def copy(self, checkpoint: Checkpoint, holders: tuple[str, ...], node: str) -> None:
         target = self.nodes.present.get(node)
@@ -144,15 +149,15 @@ class RayBackend:
         if member.node.gone:
             return
         self._end(member, order, report.output)
-        if report.fetched and order.source:
-            self._fetched(order.source.id, member.node, report.fetched)
+        for checkpoint, fetched in report.fetched.items():
+            self._fetched(checkpoint, member.node, fetched)
         result = report.result
         if result is None:
             self.mailbox.events.append(ev.SliceFailed(order, report.error, report.blame))
             return
         for warning in result.warnings:
             self._warn(warning)
-        self.longest_step = max(self.longest_step, *result.step_seconds)
+        self.longest_step = max([self.longest_step, *result.step_seconds])
         if result.saved:
             self._held[member.node.id].add(self._name(order))
         done = ev.SliceDone(
@@ -167,6 +172,9 @@ class RayBackend:
             save_seconds=result.save_seconds,
             finished=result.finished,
             saved=result.saved,
+            share=result.share,
+            waited=result.waited,
+            divergence=result.divergence,
         )
         self.mailbox.events.append(done)
 

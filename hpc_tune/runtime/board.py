@@ -26,7 +26,7 @@ class Board:
     def __init__(self, folder: Path, index: int) -> None:
         self.output = folder / f"output-{index}"
         descriptor = os.open(folder / f"board-{index}", os.O_RDWR | os.O_CREAT, 0o600)
-        os.posix_fallocate(descriptor, 0, _PROGRESS.size + _TRIM.size)
+        os.posix_fallocate(descriptor, 0, _PROGRESS.size + 2 * _TRIM.size)
         self._memory = mmap.mmap(descriptor, 0)
         os.close(descriptor)
 
@@ -38,6 +38,12 @@ class Board:
 
     def trim(self, order: int) -> None:
         _TRIM.pack_into(self._memory, _PROGRESS.size, order)
+
+    def abort(self, order: int) -> None:
+        _TRIM.pack_into(self._memory, _PROGRESS.size + _TRIM.size, order)
+
+    def is_aborted(self, order: int) -> bool:
+        return bool(_TRIM.unpack_from(self._memory, _PROGRESS.size + _TRIM.size)[0] == order)
 
     def look(self, seen: dict[int, int]) -> Sighting:
         """`seen` has how much of each slice's output is already known."""

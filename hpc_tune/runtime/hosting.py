@@ -19,7 +19,7 @@ from hpc_tune.cluster.ray_node import NODE_VARIABLE, NodeSpec
 from hpc_tune.config import Experiment
 from hpc_tune.core import context
 from hpc_tune.core.errors import suggest
-from hpc_tune.core.model import derive_seed
+from hpc_tune.core.model import Role, derive_seed
 from hpc_tune.core.space import Config, assign, lookup
 from hpc_tune.storage.cache import Cache
 from hpc_tune.tune.guest import Guest, Stay
@@ -36,6 +36,10 @@ class TrainableError(Exception):
     """The trainable broke its contract."""
 
 
+class GroupError(Exception):
+    """A member of an exact trial has gone, or cannot be reached."""
+
+
 @dataclass(frozen=True)
 class Order:
     """A slice, as a worker needs it."""
@@ -50,6 +54,7 @@ class Order:
     holders: tuple[str, ...] = ()
     seconds: float = math.inf
     long_step: float = math.inf
+    role: Role | None = None
 
 
 @dataclass
@@ -63,6 +68,9 @@ class Result:
     finished: bool = False
     saved: bool = True
     warnings: list[str] = field(default_factory=list)
+    share: float = 1.0  # these three as in SliceDone
+    waited: float = 0.0
+    divergence: float = 0.0
 
 
 class Host:
@@ -83,6 +91,7 @@ class Host:
         self._mutable = [key for key, domain in experiment.domains.items() if domain.mutate]
         self._latest: dict[str, float] | None = None  # a Tune function's last result
         self._overdue = False  # the last slice could not be saved
+        self._member = 0, 1  # the rank, and the number of members
         self._instance: Any = None
         self._config: Config = {}
         self.holds: str | None = None  # the checkpoint that the instance's state equals
@@ -242,9 +251,12 @@ class Host:
             if guest and self._overdue and not guest.obstacle:
                 return  # the first chance to give the trial back to the scheduler
 
+    def _step_seed(self, trial: int, step: int, purpose: str) -> tuple[object, ...]:
+        return self._experiment.seed, purpose, trial, step
+
     def _seed(self, trial: int, step: int, purpose: str) -> None:
-        seed = derive_seed(self._experiment.seed, purpose, trial, step)
-        context.current = context.Context(trial, step, self._device, seed)
+        seed = derive_seed(*self._step_seed(trial, step, purpose))
+        context.current = context.Context(trial, step, self._device, seed, *self._member)
         random.seed(seed)
         np.random.seed(seed)
         if torch := sys.modules.get("torch"):

@@ -20,8 +20,9 @@ from hpc_tune.core import context
 from hpc_tune.core.errors import InputError
 from hpc_tune.runtime.agent import Fetched
 from hpc_tune.runtime.board import Board
-from hpc_tune.runtime.hosting import Host, Order, Result, TrainableError
+from hpc_tune.runtime.hosting import GroupError, Host, Order, Result, TrainableError
 from hpc_tune.runtime.loading import as_trainable, import_trainable
+from hpc_tune.runtime.notices import AgentNotices
 from hpc_tune.runtime.plan import Home, Plan
 from hpc_tune.storage.cache import NotCachedError
 from hpc_tune.storage.codec import StateError
@@ -43,7 +44,7 @@ class Report:
     result: Result | None = None
     error: str = ""
     blame: bool = True
-    fetched: Fetched | None = None
+    fetched: dict[str, Fetched] = field(default_factory=dict)  # by checkpoint
     output: tuple[int, bytes] = field(default=(0, b""))
 
 
@@ -75,8 +76,8 @@ class WorkerProcess:
         try:
             found = import_trainable(experiment.trainable, self._plan.folder, self._plan.source)
             build = as_trainable(found, experiment.trainable)
-            artifacts = self._plan.run / "artifacts"
-            self._host = Host(build, experiment, self._home.cache, device, artifacts)
+            args = build, experiment, self._home.cache, device, self._plan.run / "artifacts"
+            self._host = self._member_host(*args) if experiment.rules.parallel else Host(*args)
             _warm_optimizers(found)
         except BaseException as error:  # each slice fails with it, which may be this node's fault
             self._broken = _explain(error)
@@ -88,13 +89,18 @@ class WorkerProcess:
         if self._host is None:
             return Report(error=self._broken)
         report = Report()
-        if order.source not in (None, self._host.holds) and not self._has(order.source):
-            report.fetched = fetched = ray.get(
-                self._agent.fetch.remote(order.source, order.holders)
-            )
-            if not fetched.ok:
-                report.error, report.blame = fetched.error, bool(fetched.error)
-                return report
+        role = order.role
+        wanted = {part.checkpoint: part.holders for part in role.inputs} if role else {}
+        optional = set(wanted) if role and role.kind == "loose" else set()
+        if order.source and (role or order.source != self._host.holds):
+            wanted[order.source] = order.holders
+        if absent := [name for name in wanted if not self._home.cache.has(name)]:
+            asked = [self._agent.fetch.remote(name, wanted[name]) for name in absent]
+            report.fetched = dict(zip(absent, ray.get(asked), strict=True))
+            for name, fetched in report.fetched.items():
+                if not fetched.ok and name not in optional:
+                    report.error, report.blame = fetched.error, bool(fetched.error)
+                    return report
         waited = time.perf_counter() - began
         self._home.cache.reserve(for_loads=True)
         os.ftruncate(1, 0)
@@ -102,8 +108,10 @@ class WorkerProcess:
         try:
             report.result = self._host.run(order, partial(self._board.post, order.id), began)
             report.result.load_seconds += waited
-        except NotCachedError:
-            report.blame, report.fetched = False, Fetched(lost=[self._node])
+        except NotCachedError as error:
+            report.blame, report.fetched[error.args[0]] = False, Fetched(lost=[self._node])
+        except GroupError as error:
+            report.error, report.blame = str(error), False
         except BaseException as error:  # sys.exit() in a trainable too
             report.error = _explain(error)
             print(report.error, file=sys.stderr)
@@ -120,8 +128,11 @@ class WorkerProcess:
         if self._host:
             self._host.close(quietly=True)
 
-    def _has(self, name: str | None) -> bool:
-        return name is not None and self._home.cache.has(name)
+    def _member_host(self, *args: Any) -> Host:
+        from hpc_tune.runtime.members import MemberHost, Surroundings
+
+        notices = partial(AgentNotices, timeout=self._plan.timeout)
+        return MemberHost(Surroundings(self._home.spec.ip, notices, self._board.is_aborted), *args)
 
     def _capture_output(self) -> None:
         flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_TRUNC

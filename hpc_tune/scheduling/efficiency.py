@@ -8,6 +8,7 @@ from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
 
 from hpc_tune.core.events import Record
+from hpc_tune.core.journal import by_member, work
 
 _SWEEPS = 200
 _PULL = 0.02  # in steps; a difference that no move has explained is put down to the workers
@@ -32,7 +33,7 @@ def measure(
     trained again after a loss are no useful work. Time with no worker present, such as the pause
     before a resume, is left out.
     """
-    journal = [r for r in records if r["kind"] in ("slice", "joined", "left", "segment")]
+    journal = [r for r in by_member(records) if r["kind"] in ("slice", "joined", "left", "segment")]
     slices = [r for r in journal if r["kind"] == "slice"]
     if not slices:
         return Usage(None, 0.0, 0.0, {}, {}, {})
@@ -51,7 +52,7 @@ def measure(
     last = max(r["ended"] - r["save_seconds"] for r in slices)
     born = {r["trial"] for r in journal if "trial" in r}
     capacity, seconds = _capacity(journal, rates, trials or len(born), first, last)
-    useful = sum(len(r["values"]) * costs[r["segment"]] for r in slices if not r["repeated"])
+    useful = sum(work(r) * costs[r["segment"]] for r in slices if not r["repeated"])
     return Usage(
         efficiency=useful / capacity if capacity > 0 else None,
         seconds=seconds,
@@ -83,13 +84,13 @@ def _fit(
     costs = dict.fromkeys(kinds.values(), 1.0)
     speeds: dict[str, float] = {}
     for _ in range(max(10, min(_SWEEPS, 500_000 // len(steps)))):
-        work: defaultdict[str, float] = defaultdict(float)
+        used: defaultdict[str, float] = defaultdict(float)
         for (worker, kind), time in seconds.items():
-            work[worker] += time / costs[kind]
+            used[worker] += time / costs[kind]
         counted: Counter[str] = Counter()
         for (worker, _kind), count in steps.items():
             counted[worker] += count
-        speeds = {w: known.get(w) or counted[w] / work[w] for w in work}
+        speeds = {w: known.get(w) or counted[w] / used[w] for w in used}
         spent, taken = dict.fromkeys(costs, _PULL), dict.fromkeys(costs, _PULL)
         for (worker, kind), time in seconds.items():
             spent[kind] += time * speeds[worker]

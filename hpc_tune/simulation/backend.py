@@ -168,6 +168,9 @@ class SimulatedBackend:
                 del job.ends[steps:]
                 self._expect_end(job)
 
+    def abort(self, order: Slice) -> None:
+        raise NotImplementedError("only a FusedBackend has exact groups")
+
     def copy(self, checkpoint: Checkpoint, holders: tuple[str, ...], node: str) -> None:
         def arrive() -> None:
             if node in self.caches:
@@ -187,6 +190,9 @@ class SimulatedBackend:
         if for_good:
             self.released[node] = self._now
         self._remove(node)
+
+    def _name(self, order: Slice) -> str:
+        return f"{self.archive.sessions}-{order.id}"
 
     def _remove(self, node: str) -> None:
         self.caches.pop(node, None)
@@ -277,7 +283,7 @@ class SimulatedBackend:
             values.append(value)
             if workload.finished(state):
                 break
-        checkpoint = f"{self.archive.sessions}-{order.id}"
+        checkpoint = self._name(order)
         self._instances[name] = checkpoint, state
         if saved := workload.saves(order, order.start + len(values)):
             self.caches[order.worker.node][checkpoint] = state

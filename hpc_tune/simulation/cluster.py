@@ -37,6 +37,7 @@ class Overheads:
     load: float = 0.004  # after a move
     fetch: float = 0.006  # before that, unless the node has the checkpoint
     persist: float = 0.05  # in the background
+    sync: float = 0.006  # of an exact step's gradients, for each member but the first
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from hpc_tune.config import Experiment, values
 from hpc_tune.core.errors import InputError
 from hpc_tune.core.events import Record
+from hpc_tune.core.journal import by_member, work
 from hpc_tune.core.model import Rules
 from hpc_tune.scheduling import SCHEDULERS, make_scheduler
 from hpc_tune.search.base import Search
@@ -79,7 +80,7 @@ def forecast(
     experiment: Experiment, groups: Sequence[Group], noise: float, move_seconds: float
 ) -> Forecast:
     rules = experiment.rules
-    seats = min(rules.trials, rules.concurrent or rules.trials)
+    seats = rules.most_workers
     used, limit = [], 0.0
     for group in sorted(groups, key=lambda g: g.step_seconds):
         if count := min(group.count, seats):
@@ -92,14 +93,17 @@ def forecast(
         for group, count in zip(used, counts, strict=True)
         for index in range(count)
     ]
-    overheads = Overheads(load=0.4 * move_seconds, fetch=0.6 * move_seconds)
+    overheads = Overheads(
+        load=0.4 * move_seconds, fetch=0.6 * move_seconds, sync=move_seconds * stride
+    )
     cluster = Cluster(nodes, overheads, noise / math.sqrt(stride), progress_every=math.inf)
     steps = rules.trials * rules.steps
     trial_generations = rules.trials * math.ceil(rules.steps / rules.interval)
     factor = trial_generations / (small.trials * math.ceil(small.steps / small.interval))
 
     def predict(name: str, staleness: int | None) -> Prediction:
-        bounded = replace(small, staleness=staleness)
+        parallel = small.parallel if name == "fusion" else None
+        bounded = replace(small, staleness=staleness, parallel=parallel)
         search = Search({}, bounded, experiment.seed)
         if rules.population:
             search = PBT({}, bounded, experiment.seed, experiment.search.quantile_fraction)
@@ -107,18 +111,20 @@ def forecast(
         group_of = {node.name: node.group for node in nodes}
 
         def tally(record: Record) -> None:
-            if record["kind"] == "slice":
-                share = len(record["values"]) / (small.trials * small.steps)
-                shares[group_of[record["worker"]]] += share
+            for part in by_member([record] if record["kind"] == "slice" else []):
+                shares[group_of[part["worker"]]] += work(part) / (small.trials * small.steps)
 
         run = Simulation(
             search, cluster, make_scheduler(name), seed=experiment.seed, listener=tally
         ).run()
+        # A baseline fuses nothing, but is held to the same limit.
+        speeds = sorted((node.speed for node in nodes), reverse=True)
+        reach = sum(speeds[: bounded.most_workers]) / sum(speeds[: small.most_workers])
         return Prediction(
             name,
             staleness,
-            steps / (limit * run.efficiency),
-            run.efficiency,
+            steps / (limit * run.efficiency * reach),
+            run.efficiency * reach,
             run.widest_gap,
             round(run.moves * factor),
             round(run.clones * factor),
@@ -140,14 +146,15 @@ def _shrink(rules: Rules, counts: list[int]) -> tuple[Rules, list[int], int]:
     share = min(1.0, _WORKERS / sum(counts))
     fewer = [max(1, round(count * share)) for count in counts]
     share = sum(fewer) / sum(counts)
-    trials = max(sum(fewer), min(round(rules.trials * share), _TRIALS))
+    least = 1 if rules.parallel else sum(fewer)
+    trials = max(least, min(round(rules.trials * share), _TRIALS))
     generations = max(4, min(_GENERATIONS, _TRIAL_GENERATIONS // trials))
     small = replace(
         rules,
         trials=trials,
         steps=min(steps, generations * interval),
         interval=interval,
-        concurrent=rules.concurrent and max(sum(fewer), round(rules.concurrent * share)),
+        concurrent=rules.concurrent and max(least, round(rules.concurrent * share)),
         persist_every=1e18,
         stop_value=None,
         stop_seconds=None,

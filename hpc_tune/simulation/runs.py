@@ -13,6 +13,7 @@ from hpc_tune.scheduling import make_scheduler
 from hpc_tune.search.base import Search
 from hpc_tune.simulation.backend import Archive, SimulatedBackend
 from hpc_tune.simulation.cluster import Cluster
+from hpc_tune.simulation.fused import FusedBackend
 from hpc_tune.simulation.workloads import Workload
 
 
@@ -46,7 +47,8 @@ class Simulation:
         self._rules: Rules = search.rules
         self._workload = workload or Workload()
         self._listener = listener
-        self.backend = SimulatedBackend(cluster, self._workload, seed, archive, start)
+        backend = FusedBackend if search.rules.parallel else SimulatedBackend
+        self.backend = backend(cluster, self._workload, seed, archive, start)
         self.driver = Driver(
             search.rules, search, scheduler or make_scheduler(), self.backend, listener=self._note
         )
@@ -78,7 +80,7 @@ class Simulation:
             steps = len(record["values"])
             setup = record["build_seconds"] + record["load_seconds"]
             self._first = min(self._first, record["sent"] + setup)
-            self._last = record["ended"] - record["save_seconds"]
+            self._last = max(self._last, record["ended"] - record["save_seconds"])
             if not record["repeated"]:
                 node = self.backend.nodes[record["worker"]]
                 self._work += steps * self._workload.cost(self._configs[record["segment"]], node)
@@ -103,7 +105,7 @@ class Simulation:
         ]
         changes = {t for n, since, until in stays for t in (since, until, *dict(n.drift))}
         times = [first, *sorted(t for t in changes if first < t < last), last]
-        seats = min(self._rules.trials, self._rules.concurrent or self._rules.trials)
+        seats = self._rules.most_workers
         capacity = 0.0
         for start, end in itertools.pairwise(times):
             present = [n.speed_at(start) for n, since, until in stays if since <= start < until]

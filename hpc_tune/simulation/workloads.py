@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from hpc_tune.core.model import Slice
+from hpc_tune.core.model import Segment, Slice
 from hpc_tune.core.space import Config
 from hpc_tune.simulation.cluster import Node
 
@@ -20,6 +20,10 @@ class Workload:
         """The next state and the metric."""
         value = state + hash((trial * 7919 + 1, step * 104729)) % 10007 / 10007
         return value, value
+
+    def merge(self, parts: list[tuple[Any, int]], segment: Segment) -> Any:
+        """One state from loose members' states and the steps that each took, busiest first."""
+        return parts[0][0] + sum(steps for _, steps in parts[1:]) / 2  # a mean step adds a half
 
     def cost(self, config: Config, node: Node) -> float:
         """A step takes this over the node's speed."""

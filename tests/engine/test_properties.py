@@ -72,14 +72,17 @@ def guard(sim, rules):
     state, start = sim.driver.state, sim.backend.start
 
     def checked(order):
+        if not order.steps:  # a fused trial's origin, or a merge
+            return start(order)
         if rules.staleness is not None and rules.population:
             generation = (order.start + order.steps - 1) // rules.interval
             behind = min(t.reached for t in state.live.values()) // rules.interval
             assert generation <= behind + rules.staleness
         assert order.start // rules.interval == (order.start + order.steps - 1) // rules.interval
-        assert max(Counter(o.trial for o in state.running.values()).values()) == 1
-        assert not rules.concurrent or len(state.running) <= rules.concurrent
-        start(order)
+        alone = [o.trial for o in state.running.values() if not o.role]
+        assert len(alone) == len(set(alone))
+        assert not rules.concurrent or len(alone) <= rules.concurrent
+        return start(order)
 
     sim.backend.start = checked
 

@@ -28,6 +28,13 @@ class Chain(Workload):
         mark = derive_seed(state[1], config["x"], config["batch"], trial)
         return (step + 1, mark), math.nan if mark % 997 < 997 * self.nan else mark / 2**32
 
+    def merge(self, parts, segment):
+        """As if the steps had been taken one after another."""
+        state = parts[0][0]
+        for _ in range(sum(steps for _, steps in parts[1:])):
+            state, _ = self.step(state, segment.config, segment.trial, state[0])
+        return state
+
     def cost(self, config, node):
         return config["batch"] if self.varied else 1.0
 

@@ -1,0 +1,148 @@
+"""Orders and what came of them: numbering, counts, the journal, and a trial's new checkpoint."""
+
+import logging
+import math
+from collections.abc import Callable
+from typing import Any
+
+from hpc_tune.core import events as ev
+from hpc_tune.core.model import Checkpoint, Role, Slice, Trial, Worker
+from hpc_tune.engine.population import Population
+from hpc_tune.engine.roster import Roster
+from hpc_tune.engine.snapshots import Persister
+
+log = logging.getLogger(__name__)
+
+
+class Ledger:
+    def __init__(
+        self,
+        population: Population,
+        persister: Persister,
+        roster: Roster,
+        backend: ev.Backend,
+        note: Callable[[ev.Record], None],
+    ) -> None:
+        self._state = population.state
+        self._population = population
+        self._persister = persister
+        self._roster = roster
+        self._backend = backend
+        self._note = note
+        self._origins: dict[int, tuple[str, str]] = {}  # trial: (its checkpoint, who made it)
+
+    def send(
+        self,
+        trial: Trial,
+        worker: Worker,
+        source: Checkpoint | None,
+        steps: int,
+        seconds: float | None,
+        now: float,
+        role: Role | None = None,
+    ) -> Slice:
+        state = self._state
+        state.counts["slices"] += 1
+        made_here = source is None or self._origins.get(trial.id) == (source.id, worker.id)
+        order = Slice(
+            id=state.counts["slices"],
+            trial=trial.id,
+            worker=worker,
+            segment=trial.segment.at(trial.step),
+            source=source,
+            steps=steps,
+            # What has not been checkpointed cannot be persisted.
+            seconds=min(
+                math.inf if seconds is None else seconds, max(state.rules.persist_every, 10)
+            ),
+            sent=now,
+            holders=state.custody.holders(source),
+            moved=not made_here,
+            role=role,
+        )
+        self._roster.engage(order)
+        self._backend.start(order)
+        return order
+
+    def receive(self, event: ev.SliceDone, step: int) -> Checkpoint:
+        """The checkpoint that an order made, held until `advance` or `discard`."""
+        custody, order = self._state.custody, event.slice
+        value = event.values[-1] if event.values else None
+        checkpoint = Checkpoint(event.checkpoint, order.segment, step, value, event.nbytes)
+        custody.hold(("made", checkpoint.id), checkpoint)
+        if event.saved:
+            custody.found(checkpoint.id, order.worker.node)
+        if order.source and order.moved and order.holders:
+            custody.found(order.source.id, order.worker.node)
+        return checkpoint
+
+    def discard(self, checkpoint: Checkpoint) -> None:
+        self._state.custody.hold(("made", checkpoint.id), None)
+
+    def count(self, event: ev.SliceDone, start: int, ended: float, **more: Any) -> None:
+        """Enter an order's steps as the trial's next, from `start`."""
+        state, order, steps = self._state, event.slice, len(event.values)
+        repeated = start + steps <= state.trials[order.trial].reached
+        moved = order.moved and not order.role
+        state.counts["repeated" if repeated else "steps"] += steps
+        state.counts["moves"] += moved
+        self._roster.acquit(order.worker.host)
+        self._note(
+            {
+                "kind": "slice",
+                "trial": order.trial,
+                "segment": order.segment.id,
+                "worker": order.worker.id,
+                "start": start,
+                "asked": order.steps,
+                "sent": order.sent,
+                "ended": ended,
+                "values": list(event.values),
+                "metrics": list(event.metrics),
+                "step_seconds": list(event.step_seconds),
+                "build_seconds": event.build_seconds,
+                "load_seconds": event.load_seconds,
+                "save_seconds": event.save_seconds,
+                "moved": moved,
+                "repeated": repeated,
+                **more,
+            }
+        )
+
+    def advance(
+        self, event: ev.SliceDone, checkpoint: Checkpoint, vacate: Callable[[], None]
+    ) -> None:
+        """Move the trial on. `vacate` frees its workers, before any host is set aside."""
+        state, order = self._state, event.slice
+        trial, worker = state.trials[order.trial], order.worker
+        self._origins[trial.id] = checkpoint.id, worker.id
+        at_end = state.rules.is_boundary(checkpoint.step)
+        suspects = trial.avoid - {worker.host} if at_end else set()
+        self._population.advance(trial, checkpoint, event.finished)
+        if event.saved and event.step_seconds[-1] >= order.long_step:
+            state.custody.secure(trial.id, trial.checkpoint)
+            if len(state.hosts) < 2:
+                self._persister.hurry()
+        self.discard(checkpoint)
+        vacate()
+        for host in sorted(suspects):
+            self._roster.strike(host)
+
+    def blames(self, event: ev.SliceFailed, now: float) -> bool:
+        """Whether the trainable is at fault, in which case the failure is told and entered."""
+        order = event.slice
+        if not event.blame or order.worker.node in self._roster.leaving:
+            return False
+        known = any(t.error == event.error for t in self._state.live.values())
+        told = event.error.strip().splitlines()[-1] if known else f"\n{event.error}"
+        log.warning("trial %d failed on %s: %s", order.trial, order.worker.id, told)
+        self._note(
+            {
+                "kind": "failure",
+                "trial": order.trial,
+                "worker": order.worker.id,
+                "time": now,
+                "error": event.error,
+            }
+        )
+        return True

@@ -1,0 +1,149 @@
+"""The simulator's side of fused trials: origins, merges and exact groups."""
+
+import math
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from hpc_tune.core import events as ev
+from hpc_tune.core.model import Role, Slice
+from hpc_tune.simulation.backend import SimulatedBackend
+
+
+@dataclass(eq=False)
+class _Group:
+    orders: dict[str, Slice] = field(default_factory=dict)  # by worker, as they become ready
+    loads: dict[str, float] = field(default_factory=dict)
+    state: Any = None
+    values: list[float] = field(default_factory=list)
+    seconds: list[float] = field(default_factory=list)
+    working: float = 0.0
+    trimmed: bool = False
+
+
+class FusedBackend(SimulatedBackend):
+    """A loose member's order is an ordinary slice."""
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self._groups: dict[int, _Group] = {}
+        self._trimmed: set[int] = set()
+        self._aborted: set[int] = set()
+
+    def start(self, order: Slice) -> None:
+        role, costs = order.role, self._overheads
+        if role is None:
+            super().start(order)
+        elif role.kind == "loose":
+            for before in role.inputs if order.worker.id in self.workers else ():
+                self._fetch(before.checkpoint, before.holders, order)
+            if order.source and order.source.id not in self.caches.get(order.worker.node, ()):
+                self.at(self._now, partial(self._tell_of_copy, order))
+            super().start(order)
+        else:
+            self._quiet_snapshots = 0
+            seconds = costs.build + costs.save
+            if role.kind == "merge":
+                seconds = costs.fetch + len(role.inputs) * costs.load + costs.save
+            elif role.kind == "exact":
+                seconds = costs.fetch + costs.load if order.moved else 0.0
+            self.at(self._now + costs.dispatch + seconds, partial(self._do, order, role, seconds))
+
+    def trim(self, order: Slice) -> None:
+        if order.role and order.role.kind == "exact":
+            self._trimmed.add(order.id)
+        super().trim(order)
+
+    def abort(self, order: Slice) -> None:
+        assert order.role
+        self._aborted.add(order.id)
+        self._groups.pop(order.role.group, None)
+        failure = ev.SliceFailed(order, "", blame=False)
+        self.at(self._now + self._overheads.dispatch, partial(self._tell, failure))
+
+    def _tell(self, event: ev.SliceDone | ev.SliceFailed) -> None:
+        if event.slice.worker.id in self.workers:
+            self.emit(event)
+
+    def _tell_of_copy(self, order: Slice) -> None:
+        if order.source and order.source.id in self.caches.get(order.worker.node, ()):
+            self.emit(ev.Copied(order.source.id, order.worker.node))
+
+    def _fetch(self, checkpoint: str, holders: tuple[str, ...], order: Slice) -> bool:
+        if found := self._bring(checkpoint, holders, order.worker.node):
+            self.emit(ev.Copied(checkpoint, order.worker.node))
+        return found
+
+    def _do(self, order: Slice, role: Role, seconds: float) -> None:
+        if order.worker.id not in self.workers or order.id in self._aborted:
+            return
+        wanted = [(part.checkpoint, part.holders) for part in role.inputs]
+        wanted += [(order.source.id, order.holders)] if order.source else []
+        if [name for name, holders in wanted if not self._fetch(name, holders, order)]:
+            self.emit(ev.SliceFailed(order, "", blame=False))
+            return
+        cache, segment = self.caches[order.worker.node], order.segment
+        if role.kind == "exact":
+            assert order.source
+            self._meet(order, role, cache[order.source.id], seconds)
+            return
+        if role.kind == "origin":
+            state = self._workload.initial(segment.trial, segment.config)
+        else:
+            parts = [(cache[part.checkpoint], part.steps) for part in role.inputs]
+            state = self._workload.merge(parts, segment)
+        cache[name := self._name(order)] = state
+        self.emit(ev.SliceDone(order, name, [], [], nbytes=1, save_seconds=seconds))
+
+    def _meet(self, order: Slice, role: Role, state: Any, load: float) -> None:
+        group = self._groups.setdefault(role.group, _Group(state=state))
+        group.orders[order.worker.id], group.loads[order.worker.id] = order, load
+        if len(group.orders) == len(role.crew):
+            self._step(group, group.orders[role.crew[0].id], role)
+
+    def _rates(self, order: Slice, role: Role) -> dict[str, float]:
+        nodes, config = {w.id: self.nodes[w.id] for w in role.crew}, order.segment.config
+        return {w: n.speed_at(self._now) / self._workload.cost(config, n) for w, n in nodes.items()}
+
+    def _step(self, group: _Group, first: Slice, role: Role) -> None:
+        seconds = 1 / sum(self._rates(first, role).values())
+        if sigma := self._sigma:
+            seconds *= math.exp(self._rng.gauss(-sigma * sigma / 2, sigma))
+        group.working += seconds
+        group.seconds.append(seconds + self._overheads.sync * (len(role.crew) - 1))
+        self.at(self._now + group.seconds[-1], partial(self._stepped, group, first, role))
+
+    def _stepped(self, group: _Group, first: Slice, role: Role) -> None:
+        workload, segment, step = self._workload, first.segment, first.start + len(group.values)
+        orders = group.orders.values()
+        if self._groups.get(role.group) is not group or group.orders.keys() - self.workers.keys():
+            return  # until the driver aborts them
+        if failing := [(o, error) for o in orders if (error := workload.error(o, step))]:
+            self.emit(ev.SliceFailed(*failing[0]))
+            return
+        group.state, value = workload.step(group.state, segment.config, segment.trial, step)
+        group.values.append(value)
+        finished, took = workload.finished(group.state), group.seconds[-1]
+        late = self._now + took > first.sent + first.seconds
+        told = any(order.id in self._trimmed or took >= order.long_step for order in orders)
+        if len(group.values) < first.steps and not (finished or late or told):
+            self._step(group, first, role)
+            return
+        del self._groups[role.group]
+        rates = self._rates(first, role)
+        self.caches[first.worker.node][self._name(first)] = group.state
+        for name, order in group.orders.items():
+            self._trimmed.discard(order.id)
+            done = ev.SliceDone(
+                order,
+                self._name(order),
+                group.values,
+                group.seconds,
+                nbytes=1,
+                load_seconds=group.loads[name],
+                finished=finished,
+                saved=order is first,
+                share=rates[name] / sum(rates.values()),
+                waited=sum(group.seconds) - group.working,
+            )
+            self.at(self._now + self._overheads.save, partial(self._tell, done))
