@@ -1,0 +1,77 @@
+"""One simulated run under an exploring policy, with a reward for each of its choices."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from benchmarks.learned.choices import Array, Menu, View
+from benchmarks.learned.policy import Policy
+from benchmarks.learned.scenarios import Scenario
+from benchmarks.learned.scheduler import Learned
+from hpc_tune.core.events import Record
+
+Series = NDArray[np.float64]
+
+
+@dataclass(frozen=True)
+class Episode:
+    menus: list[Menu]
+    censuses: list[Array]
+    chosen: list[int]
+    # From each choice to the next. Both are in steps of the average trial.
+    rewards: Series
+    durations: Series
+    efficiency: float
+
+
+def play(policy: Policy, scenario: Scenario) -> Episode:
+    """The rewards are minus the capacity wasted, so their sum falls as the efficiency does."""
+    rng = np.random.default_rng(scenario.seed)
+    menus, censuses, chosen, times = [], [], [], []
+
+    def explore(view: View, menu: Menu) -> int:
+        menus.append(menu)
+        censuses.append(view.census())
+        times.append(view.now)
+        chosen.append(int((policy.scores(menu) + rng.gumbel(size=len(menu.choices))).argmax()))
+        return chosen[-1]
+
+    journal: list[Record] = []
+    result = scenario.simulation(Learned(explore), journal.append).run()
+    slices = [record for record in journal if record["kind"] == "slice"]
+    moments = np.array([*times, slices[-1]["ended"]])
+    offered, used = _capacity(scenario, moments), _work(scenario, slices, moments)
+    steps = scenario.rules.steps
+    rewards = np.diff(used - offered) * steps / used[-1]
+    durations = np.diff(offered) * steps / used[-1]
+    return Episode(menus, censuses, chosen, rewards, durations, result.efficiency)
+
+
+def _capacity(scenario: Scenario, moments: Series) -> Series:
+    """The limit, integrated up to each moment."""
+    nodes, end = scenario.cluster.nodes, moments[-1]
+    changes = {t for node in nodes for t in (node.arrives, node.leaves, *dict(node.drift))}
+    times = sorted({0.0, end, *(t for t in changes if t < end)})
+    limits = []
+    for time in times[:-1]:
+        present = [node.speed_at(time) for node in nodes if node.arrives <= time < node.leaves]
+        limits.append(math.fsum(sorted(present, reverse=True)[: scenario.rules.trials]))
+    return np.interp(moments, times, np.cumsum([0.0, *(np.diff(times) * limits)]))
+
+
+def _work(scenario: Scenario, slices: Sequence[Record], moments: Series) -> Series:
+    """The capacity spent on useful steps up to each moment. A step's luck is no waste."""
+    nodes = {node.name: node for node in scenario.cluster.nodes}
+    changes = []
+    for record in slices:
+        if not record["repeated"]:
+            time = record["sent"] + record["build_seconds"] + record["load_seconds"]
+            for seconds in record["step_seconds"]:
+                speed = nodes[record["worker"]].speed_at(time)
+                changes += [(time, speed), (time + seconds, -speed)]
+                time += seconds
+    times, shifts = np.array(sorted(changes)).T
+    return np.interp(moments, times, np.cumsum([0.0, *(np.diff(times) * shifts.cumsum()[:-1])]))
