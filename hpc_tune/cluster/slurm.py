@@ -6,6 +6,7 @@ import shutil
 import subprocess
 from collections.abc import Iterable
 from dataclasses import dataclass
+from datetime import datetime
 from functools import cache
 
 from hpc_tune.core.errors import InputError
@@ -53,13 +54,15 @@ class Job:
     partition: str
     nodes: str
     seconds_left: float | None
+    seconds_used: float | None = None  # since it last started
 
 
 def available() -> bool:
     return shutil.which("sbatch") is not None
 
 
-def call(*command: str, stdin: str = "", timeout: float = 60) -> str:
+def call(*command: str, stdin: str = "", timeout: float = 60, remarks: bool = False) -> str:
+    """Its standard output; with `remarks`, what it said on standard error too."""
     try:
         done = subprocess.run(command, input=stdin, capture_output=True, text=True, timeout=timeout)
     except FileNotFoundError:
@@ -69,7 +72,7 @@ def call(*command: str, stdin: str = "", timeout: float = 60) -> str:
         raise SlurmError(f"{command[0]} gave no answer in {timeout:g} s") from None
     if done.returncode:
         raise SlurmError(done.stderr.strip() or done.stdout.strip() or f"{command[0]} failed")
-    return done.stdout
+    return done.stdout + done.stderr * remarks
 
 
 def parse_time(text: str) -> float | None:
@@ -79,6 +82,12 @@ def parse_time(text: str) -> float | None:
         return None
     days, hours, minutes, seconds = (int(part or 0) for part in match.groups())
     return float(((days * 24 + hours) * 60 + minutes) * 60 + seconds)
+
+
+def parse_start(text: str) -> float | None:
+    """When `sbatch --test-only` says that its job would start, on time.time()."""
+    match = re.search(r"to start at (\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d)", text)
+    return datetime.fromisoformat(match[1]).timestamp() if match else None
 
 
 def parse_gpus(gres: str) -> dict[str, int]:
@@ -154,10 +163,10 @@ def settings() -> dict[str, str]:
 
 def queue(timeout: float = 60) -> list[Job]:
     """This user's jobs, in one call. sacct is never used, as some sites have no accounting."""
-    form = "%i|%T|%r|%P|%N|%L|%j"
+    form = "%i|%T|%r|%P|%N|%L|%M|%j"
     text = call("squeue", "-a", "-h", "-u", getpass.getuser(), "-o", form, timeout=timeout)
-    rows = (line.split("|", 6) for line in text.splitlines() if line.count("|") >= 6)
-    return [Job(r[0], r[6], r[1], r[2], r[3], r[4], parse_time(r[5])) for r in rows]
+    rows = (line.split("|", 7) for line in text.splitlines() if line.count("|") >= 7)
+    return [Job(r[0], r[7], r[1], r[2], r[3], r[4], *map(parse_time, r[5:7])) for r in rows]
 
 
 def job_fields(job: str) -> dict[str, str]:

@@ -3,7 +3,7 @@
 import math
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -64,18 +64,24 @@ def complete(profile: Profile) -> Profile:
     return profile.model_copy(update={"head": head, "workers": workers})
 
 
+def fitting_nodes(group: Group, members: Sequence[slurm.Node]) -> list[slurm.Node]:
+    """Those of its partition that the group could be given; if that seems none, all of them."""
+    wanted = set(re.split(r"[&,]", group.constraint)) if group.constraint else set()
+    kind = (group.gpus or "").rpartition(":")[0]
+    return [
+        node
+        for node in members
+        if node.cpus >= (group.cpus or 0)
+        and (node.gpus.get(kind, 0) if kind else sum(node.gpus.values())) >= (group.gpu_count or 0)
+        and wanted <= set(node.features)
+    ] or list(members)
+
+
 def _defaults(
     group: Group, members: list[slurm.Node], partition: slurm.Partition, is_head: bool
 ) -> dict[str, Any]:
     """A whole node, as small as the smallest that fits, so that any of them can be granted."""
-    wanted = set(re.split(r"[&,]", group.constraint)) if group.constraint else set()
-    fitting = [
-        node
-        for node in members
-        if node.cpus >= (group.cpus or 0)
-        and sum(node.gpus.values()) >= (group.gpu_count or 0)
-        and wanted <= set(node.features)
-    ] or members
+    fitting = fitting_nodes(group, members)
     if not fitting:
         return {}
     cpus = min(node.cpus for node in fitting)
@@ -122,6 +128,13 @@ def sbatch_options(group: Group, nodes: int = 1) -> Options:
     }
 
 
+def gpus_asked(group: Group) -> dict[str, int]:
+    """For one node, by type, however the group spells the request."""
+    options = sbatch_options(group)
+    count = options.get("gpus-per-node") or options.get("gpus-per-task") or options.get("gpus", "0")
+    return slurm.parse_gpus(str(options.get("gres") or f"gpu:{count}"))
+
+
 class Submitter(submitit.SlurmExecutor):
     """One job's script and its submission. Logs go to `folder`, as JOB_TASK_log.out."""
 
@@ -151,10 +164,11 @@ class Submitter(submitit.SlurmExecutor):
     def script(self) -> str:
         return self._make_submission_file_text(self._submitit_command_str, "")
 
-    def check(self) -> None:
-        """Ask whether Slurm would take the job, queueing nothing."""
+    def check(self) -> float | None:
+        """Ask whether Slurm would take the job, queueing nothing. Gives when it would start."""
         slurm.call("sbatch", "--version")
-        slurm.call(*self._sbatch(), "--test-only", stdin=self.script())
+        said = slurm.call(*self._sbatch(), "--test-only", stdin=self.script(), remarks=True)
+        return slurm.parse_start(said)
 
     def send(self, function: Callable[..., object], *args: object) -> str:
         """Submit the job, and return its id."""

@@ -78,6 +78,21 @@ TimeLimit = Annotated[
 ]
 
 
+UnitTime = Annotated[float, BeforeValidator(lambda value: values.duration(value, bare=None))]
+
+
+class RevocationSettings(Settings):
+    """How a group's nodes are taken away, for `plan`. What is left out is learned or assumed."""
+
+    every: UnitTime | None = None  # for which a job runs, on average
+    rejoin: UnitTime | None = None  # until it runs again
+    together: Annotated[Number, Field(ge=0, le=1)] | None = None  # 0 one by one, 1 all at once
+
+
+def _revocations(value: Any) -> Any:
+    return value if isinstance(value, dict | RevocationSettings) else {"every": value}
+
+
 class Group(Settings):
     """Nodes of one partition. `cpus`, `gpus` and `mem` are for one node."""
 
@@ -96,6 +111,7 @@ class Group(Settings):
     interface: Text | None = None
     setup: Annotated[list[str], BeforeValidator(_lines)] = []
     price: Annotated[Number, Field(ge=0)] | None = None
+    revocations: Annotated[RevocationSettings, BeforeValidator(_revocations)] | None = None
     sbatch: Annotated[dict[str, str | bool], BeforeValidator(_options)] = {}
 
     @property
@@ -112,6 +128,8 @@ class Profile(File):
     ] = []
     machine: Group = Group()
     min_workers: Count = 1
+    max_wait: UnitTime | None = None  # for `min_workers`, once the first has joined
+    budget: Annotated[Number, Field(gt=0)] | None = None
     exclude_slow: Text | None = None
     max_restarts: Whole = 5
     head_timeout: Seconds = 300.0
@@ -127,6 +145,10 @@ class Profile(File):
             raise MisfitError(("head",), "a head needs `workers`; add a group of them")
         if self.head and self.head.nodes != 1:
             raise MisfitError(("head", "nodes"), "the head takes one node; remove this")
+        if self.budget is not None and not self.workers:
+            raise MisfitError(
+                ("budget",), "only Slurm jobs have a price; add `workers` or remove it"
+            )
         if self.workers and self.machine != Group():
             raise MisfitError(("machine",), "is for runs without Slurm; remove it or `workers`")
         for key, value in self.machine:

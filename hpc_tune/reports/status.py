@@ -36,12 +36,27 @@ def render(status: Status, most_rows: int = 20) -> RenderableType:
         parts.append(Text(_printable(status["reason"])))
     if status.get("persist_error"):
         parts.append(Text(f"persistence is delayed: {status['persist_error']}", style="yellow"))
+    if spending := status.get("spending"):
+        parts.append(Text(_spending(spending)))
     for key, draw in (("trials", _trials), ("workers", _workers), ("jobs", _jobs)):
         if rows := status[key]:
             parts += ["", draw(status, most_rows)]
             if len(rows) > most_rows:
                 parts.append(Text(f"and {len(rows) - most_rows} more {key}; --json has them all"))
     return Group(*parts)
+
+
+def _spending(spending: dict[str, Any]) -> str:
+    line = f"spent {_number(float(spending['spent']))}"
+    if spending["budget"] is not None:
+        line += f" of a budget of {spending['budget']:g}"
+    if spending["hourly"]:
+        line += f", at {_number(float(spending['hourly']))} an hour"
+    for group in spending["groups"]:
+        if group["revocations"]:
+            line += f"; {_printable(group['group'])} was revoked {group['revocations']} time(s)"
+            line += "" if group["renewed"] else " and is no longer renewed"
+    return line
 
 
 def _table(*columns: str) -> Table:

@@ -15,6 +15,7 @@ from typing import Any
 from hpc_tune.cluster import hostlist, slurm
 from hpc_tune.config import Profile
 from hpc_tune.runs import jobs
+from hpc_tune.runs.bursar import Bursar
 from hpc_tune.runs.session import Session
 from hpc_tune.storage.folder import RunFolder
 
@@ -37,8 +38,12 @@ class _Care:
 class Fleet:
     """With no slots, as for a local run, it does nothing."""
 
-    def __init__(self, run: RunFolder, session: Session, profile: Profile) -> None:
+    def __init__(
+        self, run: RunFolder, session: Session, profile: Profile, bursar: Bursar | None = None
+    ) -> None:
         self.run, self.session, self.profile = run, session, profile
+        self._bursar = bursar
+        self._served: set[str] = set()  # slots that have had a worker since the last look
         self.jobs: list[dict[str, Any]] = []
         self.present: frozenset[str] = frozenset()  # slots with a worker in the run
         self.trouble = ""  # the latest reason that a job brought no worker
@@ -60,6 +65,7 @@ class Fleet:
         if present - self.present:
             self._nudged.set()
         self.present = present
+        self._served |= present
         for name in present & self._care.keys():
             self._care[name].failures = 0
 
@@ -164,7 +170,19 @@ class Fleet:
                 if hung or "launch failed" in job.reason.replace("_", " "):
                     log.warning("job %s is stuck, and will be replaced", job.id)
                     slurm.cancel([job.id])
+        if self._bursar:
+            self._account(self._bursar, queued)
         return {slot for slot in queued.values() if slot}
+
+    def _account(self, bursar: Bursar, queued: dict[slurm.Job, str | None]) -> None:
+        """A dropped group's jobs run on until they are next revoked, as their start is paid for."""
+        served, self._served = self._served, set()
+        released = {name for name, care in self._care.items() if care.released}
+        bursar.look(queued, served, released, time.time())
+        lost = {name for name, care in self._care.items() if care.slot.group in bursar.dropped}
+        for name in lost:
+            self._care[name].given_up = True
+        slurm.cancel(j.id for j, slot in queued.items() if slot in lost and j.state == "PENDING")
 
     def _cancel_all(self) -> None:
         jobs.cancel_all(self.session, spare=os.environ.get("SLURM_JOB_ID"))

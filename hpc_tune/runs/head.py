@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import os
 import secrets
 import signal
@@ -18,10 +19,12 @@ from hpc_tune.cluster.ray_node import WARNINGS, NodeSpec, RayNode
 from hpc_tune.config import Experiment, Profile
 from hpc_tune.core.errors import InputError, RunError
 from hpc_tune.core.events import Record, Suspend
+from hpc_tune.core.journal import by_member
 from hpc_tune.engine import Driver, Outcome
 from hpc_tune.probes import rank_workers
 from hpc_tune.reports.tensorboard import TensorBoard
 from hpc_tune.runs.bulletin import Bulletin, Status
+from hpc_tune.runs.bursar import LEAST_RESERVE, LEAVING_SECONDS, Bursar
 from hpc_tune.runs.fleet import Fleet, Steps
 from hpc_tune.runs.node import describe_node
 from hpc_tune.runs.progress import Progress, blank_status
@@ -38,6 +41,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _LOOK_SECONDS = 0.25  # between looks at signals, stop requests and the fleet
+_EXIT_SECONDS = 1.0  # from the last status until Slurm sees the jobs end
 _RANK_AFTER = 5.0  # of no new worker, when not all have come
 
 
@@ -52,8 +56,11 @@ class Head:
         self._claim = Claim(run, session=session.id, began=session.began, job=self._notice.job)
         self._token = self._claim.staging / "token"
         self._bulletin = Bulletin(run, self._claim, show)
+        self._bursar = None
+        if session.mode == "slurm":
+            self._bursar = Bursar(run, session, self._profile, self._claim.staging)
         self._fleet = (Steps if session.mode == "allocation" else Fleet)(
-            run, session, self._profile
+            run, session, self._profile, self._bursar
         )
         self._progress = Progress()
         self._tensorboard = TensorBoard(run.path / "tensorboard", self._experiment.metric)
@@ -64,6 +71,8 @@ class Head:
         self._ranked = 0
         self._greeted = 0, 0.0  # how many workers, and since when
         self._staffed = 0.0  # when there last were, or were about to be, enough workers
+        self._first_joined = math.inf
+        self._spent_up = False
 
     def run(self) -> Outcome:
         self._bulletin.open(blank_status(self._session, "pending", read_json(self._run.status)))
@@ -118,7 +127,7 @@ class Head:
             scheduler,
             backend,
             self._profile.min_workers,
-            self._hear,
+            lambda record: self._hear(record, backend),
         )
         if stored:
             driver.restore(stored.state, stored.records, stored.archived)
@@ -131,9 +140,14 @@ class Head:
             self._post(driver, backend, ranked=True)
             backend.nodes.close()
 
-    def _hear(self, record: Record) -> None:
+    def _hear(self, record: Record, backend: "RayBackend") -> None:
         self._progress.hear(record)
         self._unplotted.append(record)
+        if self._bursar and record["kind"] == "slice":
+            for own in by_member([record]):
+                member = backend.nodes.members.get(own["worker"])
+                if member and member.node.spec:
+                    self._bursar.hear(own, member.node.spec.slot)
 
     def _drive(self, driver: Driver, backend: "RayBackend", node: RayNode) -> Outcome:
         sys.setswitchinterval(0.001)  # a worker waits for as long as another thread holds us up
@@ -163,7 +177,10 @@ class Head:
         self._fleet.report(frozenset(spec.slot for spec in ready if spec and spec.slot))
         flush = 3 * driver.persister.flush_seconds + 5
         lead = self._claim.facts["lead"] = flush + 2 * backend.longest_step
+        if self._bursar:
+            self._bursar.lead = lead
         reason = self._reason_to_stop(lead)
+        self._limit_waiting(driver, now)
         wanted = 1 if driver.training else self._profile.min_workers
         coming = backend.nodes.expects_more(driver.state.workers)
         if len(driver.state.workers) >= wanted or coming or not self._fleet.complete:
@@ -175,12 +192,26 @@ class Head:
         if reason and not self._suspending:
             self._suspending = True
             log.info("suspending: %s", reason)
-            left = self._notice.deadline - now - flush
+            left = min(self._notice.deadline - now, self._affordable() - LEAVING_SECONDS) - flush
             usual = max(30, 2 * backend.longest_step)
             backend.mailbox.post(Suspend(reason, max(0.0, min(left, usual))))
 
+    def _limit_waiting(self, driver: Driver, now: float) -> None:
+        if driver.training or not driver.state.workers or self._profile.max_wait is None:
+            return
+        self._first_joined = min(self._first_joined, now)
+        if now - self._first_joined >= self._profile.max_wait:
+            log.info(
+                "max_wait is over; training starts with %d worker(s)", len(driver.state.workers)
+            )
+            driver.training = True
+
+    def _affordable(self) -> float:
+        """The seconds that are left in the budget."""
+        return self._bursar.seconds_left(time.time()) if self._bursar else math.inf
+
     def _nobody_came(self, driver: Driver, backend: "RayBackend") -> bool:
-        asked_for = self._notice.cause or self._bulletin.stop_requested
+        asked_for = self._notice.cause or self._bulletin.stop_requested or self._spent_up
         return not (asked_for or backend.nodes.greeted or driver.state.counts["steps"])
 
     def _reason_to_stop(self, lead: float) -> str | None:
@@ -188,6 +219,12 @@ class Head:
         if self._bulletin.stop_requested or cause is Cause.CANCELLED:
             self._again = False
             return "stopped"
+        if self._spent_up or self._affordable() <= max(LEAST_RESERVE, lead + LEAVING_SECONDS):
+            self._spent_up, self._again = True, False
+            return (
+                f"the budget of {self._profile.budget:g} is all but spent; "
+                "raise it in the profile, and resume with --profile"
+            )
         self._again = cause is not None
         return f"the head's job is {cause.value}" if cause else None
 
@@ -221,6 +258,8 @@ class Head:
         status = self._bulletin.status | self._progress.describe(driver, greeted)
         status["state"] = "running" if driver.training else "pending"
         status["jobs"] = self._fleet.jobs
+        if self._bursar:
+            status["spending"] = self._bursar.summary(time.time())
         if len(greeted) != self._greeted[0]:
             self._greeted = len(greeted), now
         everyone = self._fleet.complete and greeted.keys() >= backend.nodes.members.keys()
@@ -256,10 +295,16 @@ class Head:
         with contextlib.suppress(OSError):
             self._token.unlink()
         ending = {"state": outcome.state, "reason": outcome.reason, "jobs": [], "requeued": again}
+        # Workers wait for the next head with nobody counting, so they stay only if that is covered.
+        keep_workers = again and self._affordable() > self._profile.head_timeout + LEAST_RESERVE
+        if self._bursar:
+            if not keep_workers:
+                self._bursar.settle(time.time() + _EXIT_SECONDS)
+            ending["spending"] = self._bursar.summary(time.time())
         self._bulletin.status = at_rest(self._bulletin.status) | ending
         self._claim.facts["ended"] = "for now" if again else "for good"
         self._bulletin.finish(patience=min(60, max(1, self._notice.deadline - time.monotonic())))
-        self._fleet.close(cancel=not again and not superseded)
+        self._fleet.close(cancel=not keep_workers and not superseded)
         if again and not superseded:
             self._notice.cause = self._notice.cause or Cause.TIME_LIMIT
             if not self._notice.requeue():

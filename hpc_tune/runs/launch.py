@@ -60,8 +60,32 @@ class Launch:
             except slurm.SlurmError as error:
                 where = ("head",) if slot.group is None else ("workers", slot.group)
                 raise self.profile.error(where, f"Slurm refuses this job: {error}") from None
+        self._set_prices()
+        self._check_budget()
         if self.run.path.is_relative_to("/tmp") or self.run.path.is_relative_to("/dev/shm"):
             log.warning("%s may not be visible on other nodes; every job needs it", self.run.path)
+
+    def _set_prices(self) -> None:
+        from hpc_tune.cluster import billing
+
+        profile, job = self.profile, self.session.head_job
+        head, *workers = billing.prices([profile.head or profile.workers[0], *profile.workers])
+        if job and (profile.head is None or profile.head.price is None):
+            head = billing.job_price(job)
+        self.session.prices = {"head": head} | {str(i): p for i, p in enumerate(workers)}
+
+    def _check_budget(self) -> None:
+        from hpc_tune.runs.bursar import LEAST_RESERVE, hourly_rate
+        from hpc_tune.runs.ledger import Ledger
+
+        budget, spent = self.profile.budget, Ledger.read(self.run).spent
+        least = 2 * LEAST_RESERVE * hourly_rate(self.session, self.profile) / 3600
+        if budget is not None and budget < spent + least:
+            message = f"starting and stopping these jobs takes about {least:.3g}"
+            if self.previous:
+                message = f"{spent:.4g} of {budget:g} is spent, and {message}"
+            remedy = "give --profile with a higher one" if self.previous else "raise it"
+            raise self.profile.error(("budget",), f"{message}; {remedy}")
 
     def begin(self) -> None:
         """Write the session into the run's folder."""

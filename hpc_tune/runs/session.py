@@ -27,6 +27,7 @@ class Session:
     run_id: str = field(default_factory=new_id)  # the same in every session of a run
     id: str = field(default_factory=new_id)
     began: float = field(default_factory=time.time)
+    prices: dict[str, float] = field(default_factory=dict)  # a node-hour: "head", "0", "1", ...
 
     @classmethod
     def read(cls, run: RunFolder) -> Self:

@@ -58,7 +58,7 @@ def _profile(remarks: list[str]) -> str:
     partitions, user = slurm.partitions(), read_user()
     if not partitions:
         raise slurm.SlurmError("there are no partitions")
-    largest = "MAX_TRES" in slurm.settings().get("PriorityFlags", "")
+    largest = "MAX_TRES" in slurm.settings().get("PriorityFlags", "").split(",")
     found = offers(partitions.values(), slurm.nodes(), user, largest)
     choice = choose(found, user.accounts, refusal)
     if not choice.workers:

@@ -4,13 +4,11 @@ import contextlib
 import getpass
 import grp
 import os
-import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from hpc_tune.cluster import slurm
-
-_MEBIBYTES = {"k": 2**-10, "m": 1, "g": 2**10, "t": 2**20, "p": 2**30}
+from hpc_tune.cluster.billing import weigh
 
 
 @dataclass(frozen=True)
@@ -51,16 +49,9 @@ class Offer:
 
     def billing(self, cpus: int, mem: int, gpus: int) -> float:
         """The units that Slurm bills for that much of a node: by default, its cores."""
-        weights = self.partition.fields.get("TRESBillingWeights", "").lower()
-        terms = re.findall(r"([^,=]+)=(\d*\.?\d+)([kmgtp]?)", weights)
-        units: dict[str, float] = {}
-        for name, weight, unit in terms:
-            kind = "gres/gpu" if name.startswith("gres/gpu:") else name
-            per = _MEBIBYTES[unit or "m"] if kind == "mem" else 1
-            units[kind] = max(units.get(kind, 0), float(weight) / per)
-        amounts = {"cpu": cpus, "mem": mem, "gres/gpu": gpus, "node": 1}
-        parts = [n * units.get(kind, 0) for kind, n in amounts.items()]
-        return (max(parts) if self.bills_largest else sum(parts)) if units else cpus
+        kinds = {kind for node in self.nodes for kind in node.gpus} or {""}
+        flags = ["MAX_TRES"] if self.bills_largest else []
+        return max(weigh(self.partition, cpus, mem, {kind: gpus}, flags) for kind in kinds)
 
 
 def read_user() -> User:

@@ -1,0 +1,73 @@
+"""What a run has spent, over all its sessions: one entry for each time that a job held nodes."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from hpc_tune.config import Group
+from hpc_tune.storage.folder import RunFolder, read_json, write_json
+
+FILE = "spending.json"
+Ending = Literal["revoked", "time limit", "released", "failed", "ended"]
+
+
+def hardware_of(group: Group) -> str:
+    """What tells a group's nodes from another's, from one profile to the next."""
+    kind = (group.gpus or "").rpartition(":")[0]
+    return " ".join(filter(None, (group.partition, group.constraint, kind)))
+
+
+@dataclass
+class Stint:
+    session: str
+    slot: str
+    job: str
+    hardware: str
+    hosts: list[str]
+    price: float  # for an hour of all its nodes
+    began: float
+    until: float  # when it was last known to run
+    limit: float | None = None  # when its time is up
+    joined: bool = False  # one of its workers did
+    ending: Ending | None = None
+
+    @property
+    def cost(self) -> float:
+        return self.price * (self.until - self.began) / 3600
+
+
+@dataclass
+class Ledger:
+    stints: list[Stint]
+
+    @classmethod
+    def read(cls, run: RunFolder) -> Self:
+        document = read_json(run.path / FILE) or {}
+        return cls([Stint(**stint) for stint in document.get("stints", [])])
+
+    def write(self, run: RunFolder, staging: Path) -> None:
+        write_json(run.path / FILE, asdict(self), staging)
+
+    @property
+    def spent(self) -> float:
+        return sum(stint.cost for stint in self.stints)
+
+    def by_hardware(self) -> list[dict[str, Any]]:
+        own = defaultdict(list)
+        for stint in self.stints:
+            own["head" if stint.slot == "head" else stint.hardware].append(stint)
+        return [
+            {
+                "group": name,
+                "spent": sum(s.cost for s in stints),
+                "node_hours": sum(len(s.hosts) * (s.until - s.began) for s in stints) / 3600,
+                "revocations": count_revocations(stints),
+            }
+            for name, stints in own.items()
+        ]
+
+
+def count_revocations(stints: Iterable[Stint]) -> int:
+    return sum(stint.ending == "revoked" for stint in stints)

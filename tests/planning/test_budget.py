@@ -1,0 +1,108 @@
+"""The ledger, and what is decided from it, with the queue and the clock supplied."""
+
+import pytest
+
+from hpc_tune.cluster.slurm import Job
+from hpc_tune.config import Profile
+from hpc_tune.runs.bursar import Bursar
+from hpc_tune.runs.ledger import Ledger
+from hpc_tune.runs.session import Session
+from hpc_tune.storage.folder import RunFolder
+
+STEADY, SPOT = "w0.0", "w1.0"
+
+
+class Books:
+    """The head is free, and a second on the steady node costs 1."""
+
+    def __init__(self, folder, budget=10_000, spot=0.25):
+        self.run = RunFolder(folder)
+        groups = {"head": {"partition": "h"}, "workers": [{"partition": "a"}, {"partition": "b"}]}
+        self.profile = Profile.model_validate(groups | {"budget": budget})
+        prices = {"head": 0.0, "0": 3600.0, "1": 3600 * spot}
+        self.session = Session({}, self.profile.dump(), "slurm", "", prices=prices)
+        self.new_head()
+
+    def new_head(self):
+        self.bursar = Bursar(self.run, self.session, self.profile, self.run.path)
+
+    def look(self, now, jobs, limit=86_400, released=()):
+        """`jobs` gives, by slot, when it started; None while it is queued."""
+        queued = {}
+        for slot, began in jobs.items():
+            state, used = ("PENDING", 0) if began is None else ("RUNNING", now - began)
+            queued[Job(slot, "", state, "", "", f"{slot}-host", limit - used, used)] = slot
+        self.bursar.look(
+            queued, [s for s, began in jobs.items() if began is not None], released, now
+        )
+
+    def train(self, slot, steps, repeated=False):
+        record = {"worker": f"{slot}:0", "values": [0] * steps, "step_seconds": [1.0] * steps}
+        self.bursar.hear(record | {"repeated": repeated}, slot)
+
+    def revoke_thrice(self, steps_each):
+        for start in 0, 200, 400:
+            self.look(start + 100, {STEADY: 0, SPOT: start})
+            self.train(SPOT, steps_each)
+            self.train(STEADY, 200 if start else 100)
+            self.look(start + 100, {STEADY: 0, SPOT: None})
+        return self.bursar.dropped
+
+    def endings(self):
+        return [stint.ending for stint in Ledger.read(self.run).stints if stint.slot == SPOT]
+
+
+def test_a_job_is_billed_from_its_start_and_a_queued_one_may_start_at_any_time(tmp_path):
+    books = Books(tmp_path, budget=1000)
+    books.look(500, {STEADY: 400, SPOT: None})
+    assert books.bursar.summary(510)["spent"] == pytest.approx(110)
+    assert books.bursar.seconds_left(510) == pytest.approx(900 / 1.25 - 10)
+
+
+def test_what_was_spent_outlives_the_head(tmp_path):
+    books = Books(tmp_path)
+    books.look(100, {STEADY: 0, SPOT: 0})
+    books.new_head()  # it died; one worker waited for the next head, and one gave up at some time
+    books.look(1000, {STEADY: 0})
+    assert books.bursar.summary(1000)["spent"] == pytest.approx(1000 + 0.25 * (100 + 300))
+    books.bursar.settle(1010)
+    books.new_head()
+    books.look(90_000, {})
+    assert books.bursar.summary(90_000)["spent"] == pytest.approx(1110)
+
+
+def test_a_revocation_is_told_from_a_time_limit_and_from_a_release(tmp_path):
+    books = Books(tmp_path)
+    books.look(10, {SPOT: 0}, limit=600)
+    books.look(40, {SPOT: 30}, limit=600)  # requeued and started again between two looks
+    books.look(605, {SPOT: None}, limit=600)
+    books.look(710, {SPOT: 700}, limit=600)
+    books.look(720, {}, released=[SPOT])
+    assert books.endings() == ["revoked", "time limit", "released"]
+
+
+@pytest.mark.parametrize(
+    ("budget", "price", "steps", "dropped"),
+    [
+        (10_000, 0.25, 10, True),  # 2.5 a step, against 1
+        (10_000, 0.25, 40, False),  # over half is lost, and it is still the cheaper
+        (10_000, 3.0, 80, False),  # dearer, but not through revocations
+        (10_000, 3.0, 20, True),
+        (None, 0.25, 10, False),
+    ],
+)
+def test_a_group_is_dropped_when_revocations_make_it_a_loss(
+    tmp_path, budget, price, steps, dropped
+):
+    books = Books(tmp_path, budget, price)
+    assert books.revoke_thrice(steps) == ({1} if dropped else set())
+    spot = books.bursar.summary(500)["groups"][1]
+    assert (spot["revocations"], spot["renewed"]) == (3, not dropped)
+
+
+def test_steps_that_were_lost_with_a_group_count_against_it(tmp_path):
+    books = Books(tmp_path)
+    assert not books.revoke_thrice(40)
+    books.train(STEADY, 100, repeated=True)
+    books.look(600, {STEADY: 0, SPOT: None})
+    assert books.bursar.dropped == {1}
