@@ -1,0 +1,294 @@
+"""The planner in the simulator: python -m benchmarks.plan_simulated [SECTION ...] --data FOLDER"""
+
+import argparse
+import csv
+import itertools
+import logging
+import math
+import statistics
+import time
+from dataclasses import replace
+from pathlib import Path
+from random import Random
+
+import numpy as np
+
+from hpc_tune.config import Experiment
+from hpc_tune.planning.candidates import MOST_LISTED
+from hpc_tune.planning.chooser import Chooser, habits
+from hpc_tune.planning.model import Model
+from hpc_tune.planning.problem import Goal, Head, Pool, Problem, Revocations
+from hpc_tune.planning.rehearsal import Rehearser
+from hpc_tune.planning.volatility import revocations
+from hpc_tune.runs.ledger import Stint
+from hpc_tune.search import make_search
+from hpc_tune.simulation import Cluster, Node, Overheads, Simulation
+
+GPU_PRICES = {"v100": 2.48, "p100": 1.46, "k80": 0.45}  # for an hour
+GPU_NODES = {"v100": 16, "p100": 16, "k80": 16}
+
+
+def experiment(trials, steps, interval, staleness=1):
+    return Experiment.model_validate(
+        {
+            "trainable": "none.py:None_",
+            "metric": "score",
+            "mode": "max",
+            "trials": trials,
+            "steps": steps,
+            "search": {"method": "pbt", "interval": interval},
+            "staleness": staleness,
+        }
+    )
+
+
+def heading(*cells):
+    print("\n| " + " | ".join(cells) + " |\n" + "|---" * len(cells) + "|")
+
+
+def row(*cells):
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def read(options, name):
+    if options.data is None:
+        raise SystemExit(f"this section needs --data, the folder that holds {name}")
+    with (options.data / name).open() as file:
+        return list(csv.DictReader(file))
+
+
+def random_pools(rng, sizes, volatile=0.3):
+    pools = []
+    for index, most in enumerate(sizes):
+        speed = 8 ** rng.random()
+        price = speed * 2 ** rng.uniform(-1, 1)
+        pool = Pool(f"g{index}", most, price, 10 / speed, start_up=rng.uniform(20, 60))
+        if rng.random() < volatile:
+            risk = Revocations(rng.uniform(1800, 14400), rng.uniform(120, 1200), rng.random())
+            pool = replace(pool, price=price / 3, revocations=risk, grace=30.0)
+        pools.append(pool)
+    return pools
+
+
+def aim(option, goal):
+    return (option.cost if goal.deadline else option.seconds).expected
+
+
+def goals_between(options, shares):
+    """Deadlines and budgets that far from the least possible to the most that is worth it."""
+    fastest = min(options, key=lambda o: o.seconds.high)
+    cheapest = min(options, key=lambda o: o.cost.high + o.reserve)
+    times = fastest.seconds.high, cheapest.seconds.high
+    costs = (o.cost.high + o.reserve for o in (cheapest, fastest))
+    (soon, late), (least, most) = times, costs
+    for share in shares:
+        yield Goal(deadline=1.001 * soon * (late / soon) ** share)
+        yield Goal(budget=1.001 * least * (most / least) ** share)
+
+
+def exhaustive(options):
+    """Every allocation is simulated, and the choice is held against the best for the goal."""
+    heading("Search", "Goals", "Mean excess", "Worst excess", "Allocations simulated")
+    excess = {"Listed": [], "Solver and pattern search": []}
+    tried = {name: [] for name in excess}
+    for seed in range(options.cases):
+        rng = Random(seed)
+        sizes = rng.choice([(1, 2, 2), (2, 2, 2), (2, 3, 1), (4, 4)])
+        trials = rng.choice([3, 5, 8, 26])
+        work = experiment(trials, 30, 10, rng.choice([0, 1]))
+        problem = Problem(work, random_pools(rng, sizes), Head(rng.uniform(0, 1)))
+        runs = {}
+        judge = Chooser(problem, rehearser=Recorded(problem, runs))
+        allocations = list(itertools.product(*(range(n + 1) for n in sizes)))[1:]
+        every = [judge.check(counts) for counts in allocations]
+        for goal, name in itertools.product(goals_between(every, [0.15, 0.5]), excess):
+            rehearser = Recorded(problem, runs)
+            choice = Chooser(problem, MOST_LISTED * (name == "Listed"), rehearser).choose(goal)
+            best = min(aim(option, goal) for option in every if option.meets(goal))
+            excess[name].append(aim(choice, goal) / best - 1 if choice.meets(goal) else math.inf)
+            tried[name].append(len(rehearser.asked) / len(allocations))
+    for name, own in excess.items():
+        share = f"{statistics.fmean(tried[name]):.0%}"
+        row(name, len(own), f"{statistics.fmean(own):.2%}", f"{max(own):.2%}", share)
+
+
+class Recorded(Rehearser):
+    """The simulator repeats itself, so searches share its runs. Each is charged for them anew."""
+
+    def __init__(self, problem, runs):
+        super().__init__(Model(problem))
+        self.runs, self.asked = runs, set()
+
+    def __call__(self, counts):
+        if counts not in self.runs:
+            fresh = Rehearser(self._model)
+            self.runs[counts] = fresh(counts), fresh.effort
+        rehearsal, effort = self.runs[counts]
+        self.effort += effort
+        self.asked.add(counts)
+        return rehearsal
+
+
+def scale(options):
+    """What `plan` does once it has its measurements: the habits, the choice and the frontier."""
+    heading("Eight groups of 500 nodes", "Goal", "Nodes chosen", "Planned in")
+    for seed, (trials, staleness) in enumerate([(8, 0), (24, 0), (500, 0), (4000, 1)]):
+        pools = random_pools(Random(seed), [500] * 8, volatile=0.4)
+        problem = Problem(experiment(trials, 1000, 20, staleness), pools, Head(1.0))
+        model, everything = Model(problem), np.array([[500] * 8])
+        fastest = model.estimate(everything, np.ones(1)).seconds[0, 1]
+        goal = Goal(deadline=1.6 * fastest)
+        for kind in "deadline", "budget":
+            began = time.perf_counter()
+            chooser = Chooser(problem)
+            for counts in habits(problem).values():
+                chooser.check(counts)
+            choice = chooser.choose(goal)
+            chooser.frontier(goal)
+            took, met = time.perf_counter() - began, "" if choice.meets(goal) else ", missed"
+            label = f"{trials:,} trials, staleness {staleness}"
+            row(label, kind + met, f"{sum(choice.counts):,}", f"{took:.1f} s")
+            goal = Goal(budget=1.2 * choice.cost.high)
+
+
+def play(problem, nodes, seed):
+    """A whole run, with luck that the planner has not seen. Gives the time of its last step."""
+    cluster = Cluster(nodes, problem.pools[0].overheads, problem.noise, progress_every=math.inf)
+    simulation = Simulation(make_search(problem.experiment), cluster, seed=seed)
+    simulation.run()
+    return simulation.backend.now()
+
+
+def gpus(options):
+    """A step is 1,000 batches. Every figure is from a run of its own, apart from the planner's."""
+    rows = [r for r in read(options, "gavel_steps_per_second.csv") if r["gpus"] == "1"]
+    found = {}
+    for workload in (r for r in rows if all(float(r[kind]) for kind in GPU_PRICES)):
+        pools = [
+            Pool(kind, GPU_NODES[kind], price, 1000 / float(workload[kind]), start_up=60.0)
+            for kind, price in GPU_PRICES.items()
+        ]
+        problem, played = Problem(experiment(48, 40, 10), pools), {}
+
+        def really(counts, problem=problem, played=played):
+            if counts not in played:
+                nodes = [
+                    Node(f"{pool.name}-{i}", 1 / pool.step_seconds, arrives=pool.start_up)
+                    for pool, count in zip(problem.pools, counts, strict=True)
+                    for i in range(count)
+                ]
+                seconds = play(problem, nodes, seed=7)
+                hourly = sum(pool.price * n for pool, n in zip(problem.pools, counts, strict=True))
+                played[counts] = seconds, hourly * seconds / 3600
+            return played[counts]
+
+        chooser, usual = Chooser(problem), habits(problem)
+        told = {name: chooser.check(counts) for name, counts in usual.items()}
+        soonest = told["everything"].seconds.high
+        for name, habit in told.items():
+            # What it would take to ask for the habit itself, and a deadline that many would set.
+            goals = {
+                "cost": Goal(deadline=max(habit.seconds.high, 2 * soonest)),
+                "throughput": Goal(budget=habit.cost.high + habit.reserve),
+            }
+            for gain, goal in goals.items():
+                ours, theirs = really(chooser.choose(goal, effort=1).counts), really(habit.counts)
+                index = gain == "cost"
+                found.setdefault(name, {}).setdefault(gain, []).append(theirs[index] / ours[index])
+    count = len(found["everything"]["cost"])
+    heading(
+        f"Against, over {count} workloads", "Throughput: median", "best", "Cost: median", "best"
+    )
+    for name, gains in found.items():
+        picks = (
+            pick(gains[g]) for g in ("throughput", "cost") for pick in (statistics.median, max)
+        )
+        row(name.capitalize(), *(f"{value:.2f}x" for value in picks))
+
+
+def trace_slots(rows):
+    """The trace as a fixed number of requests: an arrival fills the one that has waited longest."""
+    slots, holding, vacant = [], {}, []
+    for event in rows:
+        time_, node = int(event["time_ms"]) / 1000, event["node"]
+        if event["event"] == "add":
+            if not vacant:
+                slots.append([])
+                vacant.append(slots[-1])
+            holding[node] = vacant.pop(0)
+            holding[node].append([time_, math.inf])
+        else:
+            holding[node][-1][1] = time_
+            vacant.append(holding.pop(node))
+    return slots, time_
+
+
+def learn(slots, until):
+    """As from the ledger of a run that held every request up to that time."""
+    stints = [
+        Stint("trace", str(i), "", "spot", [], 0.0, began, min(end, until), ending=ending)
+        for i, slot in enumerate(slots)
+        for began, end in slot
+        if began < until
+        for ending in ["revoked" if end <= until else "ended"]
+    ]
+    return revocations(None, stints, preemptible=True)
+
+
+def spot(options):
+    """A request that is unfilled at the start counts against the plan, though it is queue wait."""
+    slots, length = trace_slots(read(options, "ec2_p3_spot_trace.csv"))
+    overheads = Overheads(save=0.015, load=0.06, fetch=0.3, persist=5.0)
+    steady = Pool("steady", 32, 3.06, 60.0, start_up=60.0, overheads=overheads)
+    heading("Rates from", "Deadline", "Steady + spot", "Cost, of all steady", "Starts", "On time")
+    cases = [("The whole trace", learn(slots, length), 0, hours) for hours in (1.5, 2, 3)]
+    cases += [("Its first half, replaying the second", learn(slots, length / 2), length / 2, 2)]
+    cases += [("Nowhere: revocations ignored", None, 0, 2)]
+    for label, risk, first, hours in cases:
+        cheap = replace(
+            steady, name="spot", most=len(slots), price=0.92, revocations=risk, grace=120
+        )
+        problem = Problem(experiment(48, 60, 15), [steady, cheap])
+        goal = Goal(deadline=hours * 3600 + 600)
+        choice = Chooser(problem).choose(goal, effort=1)
+        if not choice.meets(goal):
+            raise SystemExit(f"no plan for {hours} h")
+        starts, ends = np.linspace(first, length - goal.deadline, options.starts), []
+        for seed, start in enumerate(starts):
+            nodes = [Node(f"steady-{i}", 1 / 60, arrives=60.0) for i in range(choice.counts[0])]
+            for index, slot in enumerate(Random(seed).sample(slots, choice.counts[1])):
+                nodes += [
+                    Node(f"{index}-{began}", 1 / 60, arrives=arrives, leaves=end - start, grace=120)
+                    for began, end in slot
+                    if (arrives := max(0, began - start) + 60) < end - start - 120
+                ]
+            ends.append(play(problem, nodes, seed))
+        safe = Chooser(replace(problem, pools=[steady])).choose(goal, effort=1)
+        row(
+            label,
+            f"{goal.deadline / 60:.0f} min",
+            " + ".join(map(str, choice.counts)),
+            f"{choice.cost.expected / safe.cost.expected:.0%}",
+            len(ends),
+            f"{statistics.fmean(end <= goal.deadline for end in ends):.0%}",
+        )
+    print(f"\nFrom the whole trace: {cases[0][1]}")
+
+
+def main():
+    sections = {section.__name__: section for section in (exhaustive, scale, gpus, spot)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sections", nargs="*", metavar="SECTION", help=", ".join(sections))
+    parser.add_argument("--data", type=Path, help="the folder of the public measurements")
+    parser.add_argument("--cases", type=int, default=12, help="for `exhaustive`")
+    parser.add_argument("--starts", type=int, default=50, help="for `spot`")
+    options = parser.parse_args()
+    if unknown := set(options.sections) - sections.keys():
+        parser.error(f"no section {min(unknown)}; there are {', '.join(sections)}")
+    logging.disable(logging.WARNING)
+    for name in options.sections or sections:
+        sections[name](options)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Time and cost prediction, and the choice of nodes. docs/planning.md describes the model."""

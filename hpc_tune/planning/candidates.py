@@ -1,0 +1,89 @@
+"""The allocations that are worth an estimate: all of them, or a solver's and their neighbours."""
+
+import itertools
+import math
+from collections.abc import Callable
+
+import numpy as np
+from scipy.optimize import Bounds, LinearConstraint, milp
+
+from hpc_tune.planning.model import Array, Model
+
+MOST_LISTED = 2000
+_FLOWS = 16  # at which the solver is asked for the cheapest allocation
+_SPARES = 3  # revocable jobs, for each that the seats could use
+
+
+class Candidates:
+    def __init__(self, model: Model, most_listed: int = MOST_LISTED) -> None:
+        self._model = model
+        pools, seats = model.problem.pools, model.problem.seats
+        useful = [(_SPARES if p.revocations else 1) * seats / p.workers for p in pools]
+        self.most = np.ceil(np.minimum([p.most for p in pools], useful)).astype(int)
+        self.complete = math.prod(n + 1 for n in self.most.tolist()) <= most_listed
+        if self.complete:
+            self.rows = np.array(list(itertools.product(*(range(n + 1) for n in self.most)))[1:])
+        else:
+            self.rows = self._valid(np.array([*self._solved(), *self._plain()]))
+
+    def climb(self, start: Array, best_of: Callable[[Array], int]) -> Array:
+        """Pattern search: add, remove or exchange jobs, in ever smaller numbers."""
+        if self.complete:
+            return start
+        stride = max(1, int(start.max()) // 4)
+        for _ in range(100):
+            rows = np.vstack([start, self._valid(start + self._moves(stride))])
+            best = rows[best_of(rows)]
+            if (best == start).all():
+                if stride == 1:
+                    break
+                stride = max(1, stride // 3)
+            start = best
+        self.rows = self._valid(np.vstack([self.rows, start]))
+        return start
+
+    def _moves(self, stride: int) -> Array:
+        model = self._model
+        flows, units = model.speeds * model.workers * model.present, np.eye(len(self.most))
+        moves = [*(stride * units), *(-stride * units)]
+        for out, into in itertools.permutations(range(len(flows)), 2):
+            equal = stride * flows[out] / max(flows[into], 1e-300)
+            for count in {math.floor(equal * 0.8), math.floor(equal), math.ceil(equal * 1.1)}:
+                moves.append(min(count, 1e9) * units[into] - stride * units[out])
+        return np.array(moves, dtype=int)
+
+    def _valid(self, rows: Array) -> Array:
+        rows = np.unique(np.clip(rows, 0, self.most).astype(int), axis=0)
+        return rows[rows.any(axis=1)]
+
+    def _plain(self) -> list[Array]:
+        """Each pool alone, at every scale, and all of them together."""
+        units = np.diag(self.most)
+        return [self.most, *(np.ceil(u / 4**k) for u in units for k in range(6))]
+
+    def _solved(self) -> list[Array]:
+        """For each flow of steps, the jobs n that give it most cheaply, with u workers seated."""
+        model, size = self._model, len(self.most)
+        zeros, top = np.zeros(size), float(model.limit(self.most * model.present))
+        seated = np.hstack([-np.diag(model.workers * model.present), np.eye(size)])
+        fixed = [
+            LinearConstraint(seated, ub=0),
+            LinearConstraint(np.r_[zeros, np.ones(size)], ub=model.problem.seats),
+        ]
+        hourly = model.prices * model.held
+        hourly = hourly / (hourly.max() or 1) + 1e-6  # of two free allocations, the smaller
+        # Closely spaced near the top, where the last pools come in.
+        shares = {*np.geomspace(1 / self.most.sum(), 1, _FLOWS), *np.linspace(0.1, 1, _FLOWS)}
+        found = []
+        for share in sorted(shares):
+            flow = LinearConstraint(np.r_[zeros, model.speeds / (top or 1)], lb=share * (1 - 1e-6))
+            solution = milp(
+                np.r_[hourly, zeros],
+                constraints=[*fixed, flow],
+                integrality=np.r_[np.ones(size), zeros],
+                bounds=Bounds(0, np.r_[self.most, np.full(size, np.inf)]),
+                options={"mip_rel_gap": 0.005, "node_limit": 200},
+            )
+            if solution.x is not None:
+                found.append(np.round(solution.x[:size]))
+        return found

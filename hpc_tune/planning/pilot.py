@@ -1,0 +1,121 @@
+"""A short run of the user's own trainable, on one job of each group."""
+
+import re
+import time
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from hpc_tune.config import Experiment, Group, Profile
+from hpc_tune.core.errors import RunError
+from hpc_tune.core.space import Constant
+from hpc_tune.planning.market import Market
+from hpc_tune.runs.jobs import await_empty_queue
+from hpc_tune.runs.launch import prepare_new
+from hpc_tune.runs.status import Status, follow, stop
+from hpc_tune.storage.folder import RunFolder
+
+LEAST_SECONDS = 20.0  # of training
+_STEPS = 6  # on each node
+_CONFIGS = 12  # to learn from which hyperparameters change the cost
+_INTERVAL = 4
+_MARGIN = 1800.0  # in a job's time limit, for starting and ending
+
+
+def run_pilot(
+    experiment: Experiment,
+    folder: Path,
+    market: Market,
+    run: RunFolder,
+    wait: float,
+    longest: float,
+    say: Callable[[str], None],
+) -> None:
+    """It waits that long in the queue, and trains until it has seen enough or for `longest`."""
+    profile = _profile(market, wait, longest)
+    brief = _experiment(experiment, folder, profile.min_workers, longest)
+    launch = prepare_new(brief, folder, profile, run)
+    launch.check_with_slurm()
+    launch.begin()
+    say(f"pilot: {run.path}")
+    told = launch.session.began
+    try:
+        launch.submit()
+        for status in follow(run):
+            for message in (m for m in status["messages"] if m["time"] > told):
+                told = message["time"]
+                say(f"pilot: {message['text']}")
+            unstarted = not status["workers"] and time.time() > launch.session.began + wait
+            if unstarted or _seen_enough(status, brief):
+                break
+    finally:
+        status = stop(run)
+    await_empty_queue(launch.session, 60)
+    if not status["counts"].get("steps"):
+        why = status["reason"]
+        if not status["workers"] and why == "stopped":
+            why = f"no worker had joined after {wait:g} s; raise --pilot-wait, or give --from a run"
+        raise RunError(f"the pilot trained no step: {why}\nlogs: {run.logs}")
+
+
+def _profile(market: Market, wait: float, longest: float) -> Profile:
+    def one_job(group: Group) -> Group:
+        limit = 2 * wait + longest + _MARGIN  # a short job fits into a gap sooner
+        nodes = min(group.nodes, group.nodes_per_job)
+        return group.model_copy(update={"nodes": nodes, "time": min(group.time or limit, limit)})
+
+    workers = [one_job(lot.group) for lot in market.lots if lot.group.nodes]
+    return market.profile.model_copy(
+        update={
+            "head": market.profile.head and one_job(market.profile.head),
+            "workers": workers,
+            "min_workers": sum(group.nodes * (group.workers_per_node or 1) for group in workers),
+            "max_wait": wait,
+            "budget": None,
+        }
+    )
+
+
+def _experiment(experiment: Experiment, folder: Path, workers: int, longest: float) -> Experiment:
+    """Many configs for a few steps each, and for a population the moves that it will have."""
+    rules = experiment.rules
+    settings = {k: v for k, v in experiment.dump().items() if k not in ("parallel", "concurrent")}
+    settings |= {"space": _without_grids(experiment.space), "stop": {"time": longest}}
+    if not rules.population:
+        steps = min(rules.steps, _STEPS)
+        search = {"method": "random", "interval": min(rules.interval, steps)}
+        return Experiment.model_validate(
+            settings | {"trials": 20 * max(workers, _CONFIGS), "steps": steps, "search": search}
+        )
+    # One of Ray Tune's trainables may save only at the steps that its author chose.
+    file = folder / experiment.trainable.rpartition(":")[0]
+    plain = file.is_file() and not re.search(rb"\bray\b", file.read_bytes())
+    search = {"method": "pbt", "interval": min(rules.interval, _INTERVAL if plain else rules.steps)}
+    trials = max(2 * workers, _CONFIGS)
+    return Experiment.model_validate(
+        settings | {"trials": trials, "search": search, "staleness": 1}
+    )
+
+
+def _without_grids(space: dict[str, Any]) -> dict[str, Any]:
+    """A grid's first points differ only in its last axes."""
+
+    def loosen(entry: Any) -> Any:
+        if not isinstance(entry, dict) or "constant" in entry:
+            return entry
+        return {"choice" if key == "grid" else key: loosen(value) for key, value in entry.items()}
+
+    return {name: loosen(entry) for name, entry in space.items()}
+
+
+def _seen_enough(status: Status, brief: Experiment) -> bool:
+    steps: Counter[str] = Counter()
+    for worker in status["workers"]:
+        steps[worker["node"]] += max(0, worker["steps"] - 1) if worker["present"] else _STEPS
+    tuned = any(not isinstance(domain, Constant) for domain in brief.domains.values())
+    return bool(
+        status.get("trained_seconds", 0) >= LEAST_SECONDS
+        and min(steps.values(), default=0) >= _STEPS
+        and (not tuned or sum(trial["step"] > 0 for trial in status["trials"]) >= _CONFIGS)
+    )

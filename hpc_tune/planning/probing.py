@@ -1,0 +1,62 @@
+"""Probes for hardware on which the trainable has not run."""
+
+import contextlib
+import time
+from collections import defaultdict
+from collections.abc import Mapping
+from pathlib import Path
+from statistics import median
+
+from hpc_tune.cluster import slurm
+from hpc_tune.cluster.submit import Submitter, sbatch_options
+from hpc_tune.core.errors import InputError
+from hpc_tune.planning.market import Lot
+from hpc_tune.probes.stored import load_report
+from hpc_tune.storage.folder import read_json, write_json
+
+_JOB_SECONDS = 600.0
+
+
+def ranked_speeds(report: Path) -> dict[str, float]:
+    """By partition: its median node's speed in a report of `rank`."""
+    speeds = defaultdict(list)
+    for node in load_report(report)["nodes"]:
+        if isinstance(node.get("speed"), int | float):
+            speeds[node.get("partition")].append(node["speed"])
+    return {partition: median(own) for partition, own in speeds.items()}
+
+
+def probe(lots: Mapping[int, Lot], folder: Path, wait: float) -> dict[int, float]:
+    """A worker's quick probe, in one short job on each lot. Those that fail are left out."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"{folder}: {error.strerror}; choose another --pilot-dir") from None
+    files = {index: folder / f"probe-{index}.json" for index in lots}
+    jobs: set[str] = set()
+    try:
+        for index, lot in lots.items():
+            files[index].unlink(missing_ok=True)
+            limit = min(lot.group.time or _JOB_SECONDS, _JOB_SECONDS)
+            group, share = lot.group.model_copy(update={"time": limit}), lot.shares[0]
+            options = sbatch_options(group, min(group.nodes, group.nodes_per_job))
+            submitter = Submitter(folder, "hpc-tune-probe", options, group.setup)
+            jobs.add(submitter.send(_probe_here, files[index], bool(share.gpus), share.threads))
+        deadline, pause = time.monotonic() + wait, 1.0
+        while jobs and time.monotonic() < deadline:
+            time.sleep(pause)
+            pause = min(pause * 1.2, 15)
+            jobs &= {job.id for job in slurm.queue()}
+    finally:
+        with contextlib.suppress(slurm.SlurmError):
+            slurm.cancel(jobs)
+    return {index: found["speed"] for index, file in files.items() if (found := read_json(file))}
+
+
+def _probe_here(file: Path, gpu: bool, threads: int) -> None:
+    import torch
+
+    from hpc_tune.probes.quick import quick_probe, speed_of
+
+    device = "cuda:0" if gpu and torch.cuda.is_available() else "cpu"
+    write_json(file, {"speed": speed_of(quick_probe(device, threads))})

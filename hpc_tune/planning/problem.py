@@ -1,0 +1,127 @@
+"""What a plan is made from: the pools of nodes, the work, and the goal."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from statistics import fmean, pstdev
+
+from hpc_tune.cluster.notice import LEAST_LEAD
+from hpc_tune.config import Experiment
+from hpc_tune.core.space import Config
+from hpc_tune.search.base import Search
+from hpc_tune.simulation import Overheads
+
+Counts = tuple[int, ...]  # an allocation: the jobs of each pool
+_LARGEST_CREW = 64  # that is considered, where the experiment sets no number
+_FEW = 200
+_SAMPLE = 500  # trials whose configs stand for all of them
+
+
+@dataclass(frozen=True)
+class Revocations:
+    every: float  # seconds for which a job runs, on average
+    rejoin: float  # until it runs again
+    together: float  # the correlation between two jobs' absences
+    source: str = "profile"
+
+
+@dataclass(frozen=True)
+class Pool:
+    """A group of the profile, counted in jobs. Times are in seconds."""
+
+    name: str
+    most: int
+    price: float  # for an hour of one job
+    step_seconds: float  # on one worker, for a config of cost 1
+    workers: int = 1  # in one job
+    nodes: int = 1  # in one job
+    doubt: float = 0.03  # the standard deviation of the logarithm of `step_seconds`
+    source: str = "measured"
+    start_up: float = 0.0  # from a job's start until its workers have joined
+    warm_up: float = 1.0  # the factor on a worker's first step
+    overheads: Overheads = field(default_factory=Overheads)
+    time_limit: float = math.inf
+    renewal: float = 0.0  # from leaving at the time limit until the job runs again
+    revocations: Revocations | None = None
+    grace: float | None = None
+    at_hand: bool = False  # Slurm would start them all now, so none begins as revoked
+
+    @property
+    def life(self) -> float:
+        return job_life(self.time_limit)
+
+
+def job_life(time_limit: float) -> float:
+    """How long a job stays, as it leaves before its limit."""
+    return time_limit - min(LEAST_LEAD, time_limit / 3)
+
+
+@dataclass(frozen=True)
+class Head:
+    price: float = 0.0
+    shared: bool = False  # it lives in a worker's job
+    time_limit: float = math.inf
+    renewal: float = 0.0
+
+
+@dataclass(frozen=True)
+class Goal:
+    """With a deadline, the cheapest that meets it and any budget; else the fastest in budget."""
+
+    deadline: float | None = None
+    budget: float | None = None
+
+
+@dataclass(frozen=True)
+class Problem:
+    experiment: Experiment
+    pools: Sequence[Pool]
+    head: Head = Head()
+    confidence: float = 0.9
+    min_workers: int = 1
+    wind_down: float = 0.0  # from the last step until the jobs have ended
+    noise: float = 0.05  # of one step's time
+    cost: Callable[[Config], float] = lambda config: 1.0  # of a step, by its hyperparameters
+
+    @cached_property
+    def small(self) -> bool:
+        """With so few allocations, it pays to try each candidate with care."""
+        return math.prod(pool.most + 1 for pool in self.pools) <= _FEW
+
+    @cached_property
+    def seats(self) -> int:
+        """The most workers that can train at once."""
+        rules = self.experiment.rules
+        trials = min(rules.trials, rules.concurrent or rules.trials)
+        if rules.parallel is None:
+            return trials
+        # Each member of a loose crew takes at least one of a generation's steps.
+        largest = _LARGEST_CREW if rules.parallel.exact else min(_LARGEST_CREW, rules.interval)
+        return trials * (rules.parallel.workers or largest)
+
+    @cached_property
+    def costs(self) -> list[float]:
+        """Of the configs that the search begins with."""
+        rules = self.experiment.rules
+        search = Search(self.experiment.domains, rules, self.experiment.seed)
+        trials = range(0, rules.trials, math.ceil(rules.trials / _SAMPLE))
+        return [self.cost(search.propose(trial) or {}) for trial in trials]
+
+    @cached_property
+    def mean_cost(self) -> float:
+        return fmean(self.costs)
+
+    @cached_property
+    def work(self) -> float:
+        """In steps of cost 1, were no trial stopped early."""
+        return self.experiment.trials * self.experiment.steps * self.mean_cost
+
+    @cached_property
+    def doubt(self) -> float:
+        """Of the training time's logarithm, apart from the speeds and the revocations."""
+        method = self.experiment.search.method
+        steered = self.experiment.rules.population or method in ("asha", "optuna")
+        # Such a search may settle on cheap configs or on dear ones, and only running it can tell.
+        drift = pstdev(self.costs) / self.mean_cost / 2 if steered else 0.0
+        return math.hypot(0.025, drift, 0.15 if method == "asha" else 0.0)

@@ -1,0 +1,97 @@
+"""Step times from hardware, hyperparameters and probes, and revocations from ledgers."""
+
+import math
+from random import Random
+
+import pytest
+
+from hpc_tune.config.profile import RevocationSettings
+from hpc_tune.core.space import Choice, Range
+from hpc_tune.planning.evidence import Hardware, Timing
+from hpc_tune.planning.steptime import StepTimes
+from hpc_tune.planning.volatility import ASSUMED, revocations
+from hpc_tune.runs.ledger import Stint
+
+GPU, CPU = Hardware("gpu", True, 0), Hardware("cpu", False, 4)
+SPACE = {
+    ("lr",): Range(1e-4, 1e-1, log=True),
+    ("model", "width"): Range(32, 1024, log=True, integer=True),
+    ("optimizer",): Choice(("sgd", "adam")),
+}
+
+
+def timings(cost, seed=0):
+    """The GPU is given the widest models, which must not make it look slow."""
+    rng, found = Random(seed), []
+    for _ in range(40):
+        lr, width, optimizer = (domain.sample(rng) for domain in SPACE.values())
+        config = {"lr": lr, "model": {"width": width}, "optimizer": optimizer}
+        hardware, base = (GPU, 0.2) if width > 180 else (CPU, 1.0)
+        seconds = [base * cost(config) * rng.gauss(1, 0.08) for _ in range(4)]
+        found.append(Timing(hardware, hardware.name, config, seconds))
+    return found
+
+
+def test_the_hyperparameters_that_change_the_cost_are_found_and_kept_apart_from_the_hardware():
+    def cost(config):
+        return (config["model"]["width"] / 100) ** 0.8 * (
+            1.3 if config["optimizer"] == "adam" else 1
+        )
+
+    times = StepTimes(timings(cost), SPACE)
+    assert sorted(times.costly) == ["model.width", "optimizer"]
+    unseen = {"lr": 0.01, "model": {"width": 500}, "optimizer": "adam"}
+    for hardware, base in (GPU, 0.2), (CPU, 1.0):
+        predicted = times.speed(hardware).step_seconds * times.cost(unseen)
+        assert predicted == pytest.approx(base * cost(unseen), rel=0.08)
+    assert times.noise == pytest.approx(0.08, abs=0.02)
+
+
+def test_noise_is_not_taken_for_a_cost():
+    assert not any(StepTimes(timings(lambda _: 1, seed), SPACE).costly for seed in range(10))
+
+
+def test_a_workers_first_step_is_warm_up_and_not_its_speed():
+    seen = [Timing(CPU, "n", {}, [9.0], first=True), Timing(CPU, "n", {}, [1.0] * 5)]
+    times = StepTimes(seen, {})
+    assert (times.speed(CPU).step_seconds, times.warm_up) == (1.0, 9.0)
+
+
+def test_unmeasured_hardware_is_inferred_and_doubted_by_how_well_the_probes_did():
+    times = StepTimes([Timing(GPU, "g", {}, [0.25] * 9), Timing(CPU, "c", {}, [1.0] * 9)], {})
+    faithful, blind = times.infer(20, {GPU: 40, CPU: 10}), times.infer(20, {GPU: 20, CPU: 20})
+    assert faithful.step_seconds == pytest.approx(0.5)
+    assert times.speed(CPU).doubt < 0.1 < faithful.doubt < blind.doubt / 2
+    assert (times.speed(CPU).source, faithful.source) == ("measured", "inferred from probes")
+    assert times.speed(Hardware("other", False, 4)) is None
+    wider = times.speed(CPU._replace(threads=8))
+    assert 0.5 < wider.step_seconds < 1
+    assert wider.source == "inferred from 4 thread(s)"
+
+
+def ledger(shared, jobs=6, every=600, rejoin=200):
+    stints = []
+    for job in range(jobs):
+        rng, time = Random(0 if shared else job), 0.0
+        while time < 100_000:
+            end = time + rng.expovariate(1 / every)
+            ending = "revoked" if end < 100_000 else "ended"
+            stints.append(Stint("s", str(job), "", "", [], 0, time, min(end, 1e5), ending=ending))
+            time = end + rng.expovariate(1 / rejoin)
+    return stints
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_rate_rejoin_time_and_correlation_are_learned_from_a_ledger(shared):
+    learned = revocations(None, ledger(shared), preemptible=False)
+    assert learned.every == pytest.approx(600, rel=0.2)
+    assert learned.rejoin == pytest.approx(200, rel=0.2)
+    assert math.isclose(learned.together, shared, abs_tol=0.05)
+
+
+def test_the_profile_overrules_the_ledger_and_silence_is_not_safety():
+    stated = revocations(RevocationSettings(every="2h"), ledger(False), preemptible=True)
+    assert (stated.every, stated.source) == (7200, "profile")
+    assert stated.rejoin == pytest.approx(200, rel=0.2)
+    assert revocations(None, [], preemptible=True) == ASSUMED
+    assert revocations(None, [], preemptible=False) is None
