@@ -3,6 +3,7 @@
 Arguments: the run's folder, the rank, the number of ranks, and rank 0's address.
 """
 
+import os
 import sys
 import time
 from pathlib import Path
@@ -60,7 +61,8 @@ def main(folder: Path, rank: int, size: int, address: str) -> None:
         step += 1
     if rank == 0:
         torch.save(trainable.model.state_dict(), folder / "model.pt")
-    dist.destroy_process_group()
+    dist.barrier()
+    os._exit(0)  # taking the group down can hang, once other ranks have gone
 
 
 if __name__ == "__main__":

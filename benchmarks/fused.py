@@ -18,7 +18,7 @@ from typing import Any
 import click
 import yaml
 
-from benchmarks.cases import ACCURACY, CUT_OFF, NOISY, PACED, SHARES, Case, Ours
+from benchmarks.cases import ACCURACY, NOISY, PACED, SHARES, Case, Ours
 from benchmarks.fused_tables import write_page
 from benchmarks.measures import read_steps
 from benchmarks.our_run import PROFILE
@@ -31,6 +31,7 @@ MODELS = {  # each with its seconds of training
     "conv": ({"model": "conv", "batch": 256, "lr": 3e-3}, 25),
     "dense": ({"model": "dense", "batch": 128, "lr": 1e-3}, 12),
 }
+_PATIENCE = 120  # seconds, for a run that should take under one minute
 SYSTEMS = "alone", "ddp", "exact", "loose"
 PACES = {
     "paced-60": replace(PACED, trials=1),
@@ -123,7 +124,7 @@ def _launch_ddp(folder: Path, experiment: dict[str, Any]) -> list[subprocess.Pop
 
 
 def _wait(processes: list[subprocess.Popen[bytes]]) -> None:
-    if any(process.wait(CUT_OFF) for process in processes):
+    if any(process.wait(_PATIENCE) for process in processes):
         raise RunError("a process ended with an error")
 
 

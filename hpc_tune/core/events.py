@@ -180,7 +180,7 @@ class Post:
 
 @dataclass(frozen=True, slots=True)
 class Fuse:
-    """Give a ready trial to several idle workers for a round, the fastest first."""
+    """Give a ready trial to several idle workers for a round. The first is the fastest."""
 
     trial: int
     posts: tuple[Post, ...]

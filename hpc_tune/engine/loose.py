@@ -152,10 +152,12 @@ class LooseRound(Round):
         resting = [
             m for m in self._members.values() if m.reports and m.worker.id not in self.running
         ]
+        quickest = min(m.step_seconds or math.inf for m in self._members.values())
         for member in resting:
             each = member.step_seconds or math.inf
             steps = int((latest - now) / each + 0.2)
-            if None in dues:
+            # Nobody knows when a newcomer will end, so a slow member risks no step on that.
+            if None in dues and each <= max(2.5 * quickest, elapsed / 2):
                 steps = max(steps, 1, int(elapsed / (4 * each)))
             steps = min(steps, self._steps_left(), int((self._barrier - now) / each))
             fit = not (member.out or self._closed) and self._is_present(member.worker)

@@ -22,7 +22,8 @@ from hpc_tune.runtime.hosting import GroupError
 _CONNECT = timedelta(seconds=30)  # all members are ready before any connects
 _FOR_EVER = timedelta(days=30)  # the head tells of a lost member, and `step_timeout` of a hung one
 _LOOK = timedelta(seconds=0.25)
-_STAR = 8  # up to this many members send to the first, which spares the slow ones a ring's hops
+# Up to so many members and numbers, all send to the first, which spares slow ones a ring's hops.
+_STAR, _STAR_NUMBERS = 8, 2**21
 
 
 class Notices(Protocol):
@@ -92,7 +93,7 @@ class Group:
     def add_up(self, flat: torch.Tensor) -> None:
         """In place, with the same result on every member."""
         try:
-            if self.device == "cpu" and self.size <= _STAR:
+            if self.device == "cpu" and self.size <= _STAR and len(flat) <= _STAR_NUMBERS:
                 self._through_the_first(flat)
             else:
                 options = dist.AllreduceOptions()
@@ -117,8 +118,10 @@ class Group:
         gather.rootRank = spread.rootRank = 0
         gather.timeout = spread.timeout = _FOR_EVER
         if self.rank:
-            self._finish(self._backend.gather([], [flat], gather))
+            # Ready to receive at once, which saves a round trip. No sum comes before it sends.
+            sending = self._backend.gather([], [flat], gather)
             self._finish(self._backend.scatter([flat], [], spread))
+            self._finish(sending)
             return
         parts = torch.empty(self.size, len(flat), dtype=flat.dtype)
         self._finish(self._backend.gather([list(parts)], [flat], gather))

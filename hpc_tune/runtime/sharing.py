@@ -14,7 +14,8 @@ from hpc_tune.core.model import derive_seed
 from hpc_tune.runtime.group import Group
 from hpc_tune.runtime.hosting import TrainableError
 
-_WINDOW = 0.4  # seconds of work from which shares are set anew
+_WINDOW, _LONGEST_WINDOW = 0.3, 5.0  # seconds of work from which shares are judged
+_UNEVEN = 1.15  # the latest member's time, over what even shares would take
 _FEWEST = 2  # samples in a share, as batch normalisation needs
 
 
@@ -43,9 +44,9 @@ class Sharing:
         self._own = 0.0  # the sum of this member's weights
         self._work = [0.0] * group.size
         self._seconds = [0.0] * group.size
-        self._settled = False
+        self._window = _WINDOW
+        self._cold = True  # the batch under way is the first of its size
         self._generators: tuple[Any, ...] | None = None
-        self._buffer: torch.Tensor | None = None
         self._mark = time.perf_counter()
 
     @property
@@ -60,7 +61,8 @@ class Sharing:
         size = sizes.pop()
         counts = split(size, self._shares)
         self._weights = [count / max(size, 1) for count in counts]
-        self._work = [w + count for w, count in zip(self._work, counts, strict=True)]
+        if not self._cold:
+            self._work = [w + count for w, count in zip(self._work, counts, strict=True)]
         self._batches += 1
         self._own += self._weights[self._rank]
         self._part_generators()
@@ -73,25 +75,23 @@ class Sharing:
         parameters = [p for p in parameters if p.requires_grad]
         if any(p.is_complex() or (p.grad is not None and p.grad.is_sparse) for p in parameters):
             raise TrainableError("sync_gradients() takes no sparse or complex gradients")
-        sizes = [p.numel() for p in parameters]
         double = any(p.dtype == torch.float64 for p in parameters)
-        flat = self._space(sum(sizes) + len(sizes), torch.float64 if double else torch.float32)
-        *spans, used, _ = torch.split(flat, [*sizes, len(sizes), self._group.size])
+        dtype, device = torch.float64 if double else torch.float32, self._group.device
         weight = self._weights[self._rank]
-        for parameter, span in zip(parameters, spans, strict=True):
-            if parameter.grad is None or not weight:
-                span.zero_()
-            else:
-                span.view_as(parameter).copy_(parameter.grad).mul_(weight)
-        used.copy_(torch.tensor([bool(weight) and p.grad is not None for p in parameters]))
+        own = [p.grad if weight else None for p in parameters]
+        pieces = [
+            (torch.zeros_like(p) if grad is None else grad).reshape(-1).to(device, dtype)
+            for p, grad in zip(parameters, own, strict=True)
+        ]
+        tail = [grad is not None for grad in own] + [False] * self._group.size
+        flat = torch.cat([*pieces, torch.tensor(tail, dtype=dtype, device=device)]).mul_(weight)
         self._sum(flat)
-        for parameter, span, count in zip(parameters, spans, used.tolist(), strict=True):
-            if not count:
-                parameter.grad = None
-                continue
-            if parameter.grad is None:
-                parameter.grad = torch.empty_like(parameter)
-            parameter.grad.copy_(span.view_as(parameter))
+        *spans, used = torch.split(flat, [*map(len, pieces), len(tail)])
+        for parameter, span, share in zip(parameters, spans, used.tolist(), strict=False):
+            grad = span.view_as(parameter).to(parameter)
+            if not parameter.is_contiguous():
+                grad = torch.empty_like(parameter).copy_(grad)
+            parameter.grad = grad if share else None  # an optimizer skips what nobody used
 
     def average(self, value: float) -> float:
         weight = self._weights[self._rank]
@@ -106,12 +106,6 @@ class Sharing:
         self._sum(flat)
         return float(flat[0])
 
-    def _space(self, size: int, dtype: torch.dtype) -> torch.Tensor:
-        size += self._group.size
-        if self._buffer is None or (len(self._buffer), self._buffer.dtype) != (size, dtype):
-            self._buffer = torch.empty(size, dtype=dtype, device=self._group.device)
-        return self._buffer
-
     def _sum(self, flat: torch.Tensor) -> None:
         self._join_generators()
         if self._device != "cpu":
@@ -119,20 +113,25 @@ class Sharing:
         began, times = time.perf_counter(), flat[-self._group.size :]
         times.zero_()[self._rank] = began - self._mark
         self._group.add_up(flat)
-        self._seconds = [a + b for a, b in zip(self._seconds, times.tolist(), strict=True)]
-        if max(self._seconds) > _WINDOW and any(self._work):
+        if not self._cold:
+            self._seconds = [a + b for a, b in zip(self._seconds, times.tolist(), strict=True)]
+        self._cold = False
+        if max(self._seconds) > self._window and any(self._work):
             self._rebalance()
         self._mark = time.perf_counter()
         self.waited += self._mark - began
 
     def _rebalance(self) -> None:
-        """Fixed costs count as slowness too, so this settles where all arrive together."""
+        """Fixed costs count as slowness too, so this settles where all arrive together.
+
+        Libraries prepare kernels for each new size of batch, so shares change only where it pays.
+        """
         speeds = [w / max(s, 1e-9) for w, s in zip(self._work, self._seconds, strict=True)]
-        total, pull = sum(speeds), 0.5 if self._settled else 1.0
-        pairs = zip(self._shares, speeds, strict=True)
-        self._shares = [max(old + pull * (new / total - old), 1e-6) for old, new in pairs]
+        total = sum(speeds)
+        if max(self._seconds) > _UNEVEN * sum(self._work) / total:
+            self._shares, self._cold = [max(speed / total, 1e-6) for speed in speeds], True
         self._work, self._seconds = [0.0] * len(speeds), [0.0] * len(speeds)
-        self._settled = True
+        self._window = min(2 * self._window, _LONGEST_WINDOW)
 
     def _part_generators(self) -> None:
         """Dropout draws as many numbers as a share is large, and must not alter the next batch."""

@@ -40,7 +40,7 @@ def lay_out(
         return max(1, min(room, sum(int(seconds / each + 0.05) for each in times)))
 
     beats = max(1, round(wanted / slowest))
-    sizes = {steps_in(min(most, n * slowest)) for n in (beats, beats + 1)} | {steps_in(wanted)}
+    sizes = {steps_in(min(most, beats * slowest)), steps_in(wanted)}
     rounds = room / steps_in(wanted)
     sizes |= {math.ceil(room / n) for n in (max(1, int(rounds)), math.ceil(rounds))}
     best = None

@@ -14,6 +14,7 @@ from hpc_tune.scheduling.estimates import Estimates
 
 DIVERGENCE = 0.15  # of the members' weights from their mean, that a round should stay within
 _BRIEFEST, _LONGEST = 5, 20  # a loose round's length, in times its communication
+_SQUEEZED = 0.5  # of an equal share of the batch; an exact crew is tried without such members
 _WORTH = 1.05  # the least gain for which `auto` takes a larger crew
 
 
@@ -47,6 +48,8 @@ class Gains:
         self._round = _Recent()  # overhead of a round, over one more than its members
         self._sync = _Recent()  # of an exact step, for each member but the first
         self._alone: dict[str, float] = {}  # seconds for a step of cost 1 there, with no crew
+        # For exact crews: the steps taken, and the latest seconds for a step of cost 1.
+        self._crews: dict[frozenset[str], tuple[int, float]] = {}
         self._calm: dict[int, float] = {}  # how long each trial's members take to drift apart
 
     @property
@@ -79,10 +82,14 @@ class Gains:
     def forget(self, state: State) -> None:
         self.estimates.keep_only(state)
         self._alone = {w: each for w, each in self._alone.items() if w in state.workers}
+        kept = list(self._crews.items())[-4 * len(state.workers) :]
+        self._crews = {crew: seen for crew, seen in kept if crew <= state.workers.keys()}
         self._calm = {t: seconds for t, seconds in self._calm.items() if t in state.live}
 
     def best(self, state: State, trial: Trial, workers: Sequence[str]) -> Offer:
-        """`workers` come fastest first. A stated number of them is used, whatever that costs."""
+        """`workers` come fastest first. With a stated number, only a drag is left out."""
+        if self._parallel.exact:
+            workers = self._without_drag(workers)
         sizes = [len(workers)]
         if self._parallel.workers is None and self._parallel.exact and not self._alone:
             sizes = [1]  # what there is to gain shows only beside a step taken alone
@@ -105,8 +112,20 @@ class Gains:
         if len(posts) == 1:
             return self._solo(trial, posts[0], room)
         if self._parallel.exact:
-            return self._exact(posts, room)
+            return self._exact(trial, posts, room)
         return self._loose(trial, posts, room)
+
+    def _without_drag(self, workers: Sequence[str]) -> Sequence[str]:
+        """A slow member's cost for each batch can exceed the others' time, whatever its share.
+
+        That shows only by trying without it.
+        """
+        speeds = [self.estimates.speed(worker) for worker in workers]
+        fewer = workers[: sum(s > _SQUEEZED * sum(speeds) / len(speeds) for s in speeds)]
+        whole, part = self._crews.get(frozenset(workers)), self._crews.get(frozenset(fewer))
+        if whole is None or not 1 < len(fewer) < len(workers):
+            return workers
+        return fewer if part is None or part[1] < whole[1] else workers
 
     def _solo(self, trial: Trial, post: ev.Post, room: int) -> Offer:
         each = post.step_seconds
@@ -116,11 +135,15 @@ class Gains:
         seconds = steps * each + self.overhead(1)
         return Offer((replace(post, steps=steps),), steps / seconds, seconds, math.inf)
 
-    def _exact(self, posts: list[ev.Post], room: int) -> Offer:
-        each = 1 / sum(1 / post.step_seconds for post in posts)
-        each += self._sync.value * (len(posts) - 1)
-        on_trial = self._parallel.workers is None and not self.tried
-        steps = min(room, 2) if on_trial else room
+    def _exact(self, trial: Trial, posts: list[ev.Post], room: int) -> Offer:
+        taken, each = self._crews.get(frozenset(post.worker for post in posts), (0, 0.0))
+        each *= self.estimates.cost(trial.id)
+        if not taken:
+            each = 1 / sum(1 / post.step_seconds for post in posts)
+            each += self._sync.value * (len(posts) - 1)
+        # A new crew's slices are short at first, so that a better one can be chosen.
+        steps = min(room, max(2, 2 * taken, int(5 * self.overhead(len(posts)) / each)))
+        posts = [posts[0], *sorted(posts[1:], key=lambda post: post.worker)]  # the same group again
         seconds = steps * each + self.overhead(len(posts))
         rate = room / (room * each + self.overhead(len(posts)))
         return Offer(tuple(replace(post, steps=steps) for post in posts), rate, seconds, math.inf)
@@ -151,3 +174,6 @@ class Gains:
         if order.role and order.role.rank == 0:
             each = statistics.median_low(event.step_seconds)
             self._sync.add(max(0.0, each - whole * event.share) / (members - 1))
+            crew = frozenset(worker.id for worker in order.role.crew)
+            taken = self._crews.pop(crew, (0, 0.0))[0] + steps
+            self._crews[crew] = taken, max(each, 1e-9) / estimates.cost(order.trial)

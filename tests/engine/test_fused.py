@@ -147,7 +147,7 @@ def test_a_warning_raises_the_barrier_at_once_and_a_newcomer_is_used(exact):
     under_way = [r for r in shifts if r["sent"] < 10 < r["ended"]]
     assert {r["worker"] for r in under_way} == {"n0", "n1", "spot"}
     assert max(r["ended"] for r in under_way) < 10.6
-    assert min(r["sent"] for r in shifts if r["worker"] == "back") < 23
+    assert min(r["sent"] for r in shifts if r["worker"] == "back") < 26  # the next barrier
     assert result.repeated == 0
 
 
@@ -155,3 +155,11 @@ def test_a_warning_raises_the_barrier_at_once_and_a_newcomer_is_used(exact):
 def test_a_step_that_fails_everywhere_fails_the_trial(exact):
     sim, _ = simulation(one_trial(workers=5, exact=exact), nodes_at(*PACED), Chain(crash=1.0))
     assert sim.run().outcome.state == "failed"
+
+
+@pytest.mark.parametrize(("sync", "members"), [(0.0001, 5), (0.03, 3)])
+def test_exact_leaves_slow_members_out_only_where_the_rest_are_faster_alone(sync, members):
+    rules = one_trial(workers=5, exact=True)
+    sim, journal = simulation(rules, nodes_at(4, 2, 2, 0.4, 0.4), overheads=Overheads(sync=sync))
+    sim.run()
+    assert {len(r["crew"]) for r in slices(journal) if r["start"] > 30} == {members}
