@@ -68,7 +68,11 @@ def _parallel(value: Any) -> Any:
     word = str(value).strip().lower()
     if word in ("off", "no", "false", "none"):
         return None
-    return {} if word in ("on", "yes", "true") else {"workers": _most_members(value)}
+    if word in ("on", "yes", "true", "auto"):
+        return {}
+    if word.isdigit():
+        return {"workers": word}
+    raise ValueError(f"expected such as {{workers: auto, sync: loose}}, got {values.show(value)}")
 
 
 def _trainable(value: str) -> str:

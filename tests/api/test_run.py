@@ -128,3 +128,10 @@ def test_a_script_that_names_itself_is_told_to_guard_the_call(tmp_path):
 def test_importing_the_package_loads_nothing_heavy(tmp_path):
     loaded = python(tmp_path, "-c", "import sys, hpc_tune, hpc_tune.tune; print(*sys.modules)")
     assert not {"ray", "numpy", "pydantic", "pandas", "torch"} & set(loaded.split())
+
+
+def test_parallel_refuses_a_tune_function_before_anything_is_written(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(hpc_tune.InputError, match="`parallel` needs a class with state_dict"):
+        hpc_tune.run(lambda config: None, search="random", parallel={"workers": 2}, **SETTINGS)
+    assert not list(tmp_path.iterdir())

@@ -4,6 +4,7 @@ import pytest
 
 from hpc_tune.config import Experiment, Profile, load_experiment, load_profile
 from hpc_tune.core.errors import InputError
+from hpc_tune.core.model import Parallel
 from hpc_tune.core.space import Choice, Constant, Range
 from tests.minicluster import REPO
 
@@ -194,3 +195,38 @@ def test_a_shipped_profile_loads_and_survives_being_stored(path):
     profile = load_profile(path)
     assert profile.local == (path.name == "local.yaml")
     assert Profile.model_validate(profile.dump()).workers == profile.workers
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        ("", None),
+        ("off", None),
+        ("false", None),
+        ("{workers: 1}", None),
+        ("true", Parallel()),
+        ("Auto", Parallel()),
+        ("4", Parallel(4)),
+        ("{workers: '4', sync: Exact}", Parallel(4, exact=True)),
+        ("{max_interval: 2m}", Parallel(max_interval=120)),
+    ],
+)
+def test_parallel_is_off_unless_asked_for_and_survives_being_stored(experiment, typed, meant):
+    loaded = experiment(f"parallel: {typed}\n")
+    assert loaded.rules.parallel == Experiment.model_validate(loaded.dump()).rules.parallel == meant
+
+
+@pytest.mark.parametrize(
+    ("typed", "message"),
+    [
+        ("{workers: 0}", r":5: parallel.workers: expected 2, 3, \.\.\. or auto"),
+        ("{workers: 2.5}", "parallel.workers: expected 2, 3"),
+        ("{sync: lose}", 'parallel.sync: .*did you mean "loose"'),
+        ("{worker: 4}", 'did you mean "workers"'),
+        ("{max_interval: 0}", "parallel.max_interval"),
+        ("exact", r"parallel: .*\{workers: auto, sync: loose\}"),
+    ],
+)
+def test_a_wrong_parallel_is_refused_with_its_place(experiment, typed, message):
+    with pytest.raises(InputError, match=message):
+        experiment(f"parallel: {typed}\n")

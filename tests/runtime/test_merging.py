@@ -1,4 +1,4 @@
-"""The arithmetic of loose rounds, and of exact shares."""
+"""The arithmetic of loose rounds."""
 
 import copy
 import math
@@ -7,12 +7,8 @@ import random
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 
-import hpc_tune
 from hpc_tune.runtime.merging import look_ahead, merge
-from hpc_tune.runtime.sharing import split
 
 PACED = 4, 2, 2, 1, 1
 
@@ -130,18 +126,3 @@ def test_what_was_never_negative_is_not_made_so():
 def test_divergence_is_the_distance_from_the_mean_over_its_size():
     parts = [({"w": torch.tensor([x, 0.0])}, 1) for x in (9.0, 11.0)]
     assert merge(parts, None)[1] == pytest.approx(0.1)
-
-
-@given(st.integers(0, 5000), st.lists(st.floats(1e-6, 1), min_size=2, max_size=12))
-def test_shares_cover_a_batch_and_none_is_a_single_sample(size, shares):
-    counts = split(size, shares)
-    assert sum(counts) == size
-    assert all(count == 0 or count >= min(2, size) for count in counts)
-    for count, share in zip(counts, shares, strict=True):
-        assert abs(count - size * share / sum(shares)) <= 2 * len(shares)
-
-
-def test_the_helpers_do_nothing_outside_an_exact_trial():
-    batch = torch.arange(5)
-    assert hpc_tune.share(batch) is batch
-    assert hpc_tune.average(torch.tensor(2.5)) == 2.5

@@ -99,3 +99,15 @@ def test_a_huge_run_is_scaled_from_a_small_one(ask):
 def test_bad_input_is_refused_with_the_remedy(ask, words, message):
     with pytest.raises(InputError, match=message):
         ask(*words)
+
+
+@pytest.mark.parametrize("sync", ["loose", "exact"])
+def test_a_fused_trial_is_forecast_against_all_workers_and_its_baselines_use_one(ask, sync):
+    changes = "--set", "trials=1", "--set", f"parallel={{sync: {sync}}}", "--set", "steps=600"
+    answer = json.loads(
+        ask("--step-seconds", *PACED, *changes, "--move-seconds", "0.001", "--json")
+    )
+    assert answer["limit"] == 10
+    assert 60 < answer["seconds"] < 75
+    assert answer["shares"] == pytest.approx({"fast": 0.4, "mid": 0.4, "spot": 0.2}, abs=0.06)
+    assert min(baseline["seconds"] for baseline in answer["baselines"]) > 145
