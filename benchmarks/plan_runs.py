@@ -1,6 +1,6 @@
 """`plan`'s predictions against real runs on the test cluster. Needs root.
 
-For each workload: one pilot, then every prediction into the results file, and only then the runs.
+A pilot comes first, then its predictions go into the results file, and only then are they run.
 What is in the file is not repeated, so the same command continues after an interruption.
 """
 
@@ -56,6 +56,7 @@ WORKLOADS: dict[str, dict[str, Any]] = {
         "space": FASHION.space,
     },
 }
+PER_PILOT = {"paced": 6, "fashion": 2}  # a shared machine's own speed drifts within minutes
 TARGETS = {"paced": 0.05, "fashion": 0.08}
 WEIGHTS = {"service": 2, "fast": 6, "mid": 2, "spot": 0.2}  # for a job's hour, from slurm.conf
 JOBS = Path("/var/tmp/minicluster/jobs.log")
@@ -116,14 +117,14 @@ def bench(workload: str) -> Iterator[Bench]:
     shutil.rmtree(folder)
 
 
-def predict(workload: str) -> list[dict[str, Any]]:
+def predict(workload: str, batch: list[tuple[int, ...]]) -> list[dict[str, Any]]:
     rows = []
     with bench(workload) as b:
-        source = "--pilot-dir"
-        for nodes in ALLOCATIONS:
-            asked = "--deadline", "1h", "--json", source, "pilot"
+        b.hpc_tune("plan", *b.files(EVERYTHING), "--deadline", "1h", "--pilot-dir", "pilot")
+        for nodes in batch:
+            asked = "--deadline", "1h", "--json", "--from", "pilot"
             plan = json.loads(b.hpc_tune("plan", *b.files(nodes), *asked))
-            whole, source = plan["habits"]["everything"], "--from"
+            whole = plan["habits"]["everything"]
             steps = {group["name"]: group["step_seconds"] for group in plan["groups"]}
             figures = {key: whole[key] for key in ("train_seconds", "cost", "range")}
             rows.append({"kind": "prediction", "nodes": nodes, "step_seconds": steps} | figures)
@@ -167,11 +168,13 @@ def read(path: Path) -> dict[tuple[str, str, tuple[int, ...]], dict[str, Any]]:
 
 
 def to_do(path: Path, workload: str) -> list[Callable[[], list[dict[str, Any]]]]:
-    done = read(path)
-    pilot = [] if (workload, "prediction", EVERYTHING) in done else [partial(predict, workload)]
-    return pilot + [
-        partial(run, workload, n) for n in ALLOCATIONS if (workload, "run", n) not in done
-    ]
+    done, every, tasks = read(path), list(ALLOCATIONS), []
+    for first in range(0, len(every), PER_PILOT[workload]):
+        batch = every[first : first + PER_PILOT[workload]]
+        if (workload, "prediction", batch[0]) not in done:
+            tasks.append(partial(predict, workload, batch))
+        tasks += [partial(run, workload, n) for n in batch if (workload, "run", n) not in done]
+    return tasks
 
 
 def show(path: Path) -> None:

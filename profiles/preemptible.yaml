@@ -8,5 +8,7 @@ workers:
     nodes: 16              # 16 jobs: each queues, is preempted and comes back alone
     gpus: 1
     time: 04:00:00         # short jobs fit into gaps sooner
+    revocations: {every: 3h, rejoin: 20m}   # for `hpc-tune plan`, which can also learn them from runs
 max_restarts: 10           # jobs in a row that may fail to join before a place is given up
 head_timeout: 10m          # how long workers wait for a head that is back in the queue
+# budget: 5000             # in Slurm's billing units: the run suspends before it has spent more

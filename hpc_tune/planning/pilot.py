@@ -13,6 +13,7 @@ from hpc_tune.core.space import Constant
 from hpc_tune.planning.market import Market
 from hpc_tune.runs.jobs import await_empty_queue
 from hpc_tune.runs.launch import prepare_new
+from hpc_tune.runs.source import check_trainable
 from hpc_tune.runs.status import Status, follow, stop
 from hpc_tune.storage.folder import RunFolder
 
@@ -33,6 +34,7 @@ def run_pilot(
     say: Callable[[str], None],
 ) -> None:
     """It waits that long in the queue, and trains until it has seen enough or for `longest`."""
+    check_trainable(experiment, folder)  # here, so that an error names the user's file and line
     profile = _profile(market, wait, longest)
     brief = _experiment(experiment, folder, profile.min_workers, longest)
     launch = prepare_new(brief, folder, profile, run)

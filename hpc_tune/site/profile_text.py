@@ -23,6 +23,7 @@ _CLOSING = """
 #   setup: [module load cuda]   # shell lines that run before Python does
 #   sbatch: {exclusive: true}   # any other option
 # A price is for one node-hour. Any above are in Slurm's billing units, for what is asked.
+# `hpc-tune plan` chooses among these nodes for a deadline, and a top-level `budget` caps a run.
 """
 
 
