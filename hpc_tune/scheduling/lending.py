@@ -10,7 +10,7 @@ from hpc_tune.core.state import Scheduler, State
 from hpc_tune.scheduling.gains import Gains, Offer
 from hpc_tune.scheduling.outlook import seats
 
-_WORTH_LENDING = 1.08  # over a worker for each trial, which is then scheduled better too
+_WORTH_LENDING = 1.15  # over a worker for each trial, which is then scheduled better too
 _MEMBERSHIP = ev.WorkerJoined, ev.WorkerLost, ev.NodeLeaving, ev.NodeLost
 
 
@@ -62,10 +62,12 @@ class Lender:
     def _is_worthwhile(self, state: State) -> bool:
         if not 0 < seats(state) < len(state.workers):
             return False
-        if self._parallel.workers or not self._gains.tried:
+        if self._parallel.workers:
             return True
-        trials = list(state.live.values())[: seats(state)]
-        names = sorted(state.workers, key=lambda name: -self._gains.estimates.speed(name))
+        speed, trials = self._gains.estimates.speed, list(state.live.values())[: seats(state)]
+        names = sorted(state.workers, key=lambda name: -speed(name))
+        if not self._gains.tried:
+            return sum(map(speed, names)) > _WORTH_LENDING * sum(map(speed, names[: len(trials)]))
         fused = alone = 0.0
         for trial, crew in self._deal(state, trials, names):
             whole = Trial(trial.id, trial.segment)  # with a generation before it
