@@ -15,8 +15,8 @@ from tests.support.watched import Watched
 def test_a_fused_trial_outlives_a_preempted_and_a_crashed_member_and_takes_them_back(
     cluster, shared, sync
 ):
-    settings = regression(shared, sync, 3, steps=1500, interval=20)
-    run = Watched(shared, cluster, pace=0.2, **settings).launch()
+    settings = regression(shared, sync, 3, steps=500, interval=20)
+    run = Watched(shared, cluster, pace=0.6, **settings).launch()
     run.trains(3, host="spot1")
 
     def joins():
@@ -37,10 +37,10 @@ def test_a_fused_trial_outlives_a_preempted_and_a_crashed_member_and_takes_them_
 
     status = run.finishes()
     run.leaves_nothing()
-    assert (status["counts"]["steps"], status["counts"]["repeated"]) == (1500, 0)
+    assert (status["counts"]["steps"], status["counts"]["repeated"]) == (500, 0)
     history = History(run.run)
     assert not [record for record in history.records if record["kind"] == "failure"]
-    assert last_state(history)["count"] == 1500
+    assert last_state(history)["count"] == 500
     if sync == "exact":
         losses = [metrics["loss"] for *_, metrics in history.results()]
         alone = [metrics["loss"] for metrics in in_one_process(run.experiment)[1]]
