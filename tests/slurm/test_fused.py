@@ -15,7 +15,7 @@ from tests.support.watched import Watched
 def test_a_fused_trial_outlives_a_preempted_and_a_crashed_member_and_takes_them_back(
     cluster, shared, sync
 ):
-    settings = regression(shared, sync, 3, steps=500, interval=20)
+    settings = regression(shared, sync, 3, steps=500, interval=20, lag=0)
     run = Watched(shared, cluster, pace=0.6, **settings).launch()
     run.trains(3, host="spot1")
 

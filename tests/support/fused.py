@@ -15,7 +15,7 @@ from tests.support.regression import Regression
 CONFIG = {"lr": 0.01, "lag": 1.5}
 
 
-def regression(folder, sync, workers, steps, interval):
+def regression(folder, sync, workers, steps, interval, lag=1.5):
     """Copies the trainable, and gives what its experiment changes of the toy's."""
     folder.mkdir(parents=True, exist_ok=True)
     shutil.copy(REPO / "tests/support/regression.py", folder)
@@ -25,7 +25,7 @@ def regression(folder, sync, workers, steps, interval):
         "mode": "min",
         "trials": 1,
         "steps": steps,
-        "space": CONFIG,
+        "space": CONFIG | {"lag": lag},
         "search": {"method": "random", "interval": interval},
         "parallel": {"workers": workers, "sync": sync},
     }
