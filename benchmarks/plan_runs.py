@@ -4,7 +4,9 @@ A pilot comes first, then its predictions go into the results file, and only the
 What is in the file is not repeated, so the same command continues after an interruption.
 """
 
+import itertools
 import json
+import math
 import shutil
 import signal
 import statistics
@@ -12,10 +14,9 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -56,7 +57,7 @@ WORKLOADS: dict[str, dict[str, Any]] = {
         "space": FASHION.space,
     },
 }
-PER_PILOT = {"paced": 6, "fashion": 2}  # a shared machine's own speed drifts within minutes
+FRESH_SECONDS = {"paced": math.inf, "fashion": 240}  # a shared machine's own speed drifts
 TARGETS = {"paced": 0.05, "fashion": 0.08}
 WEIGHTS = {"service": 2, "fast": 6, "mid": 2, "spot": 0.2}  # for a job's hour, from slurm.conf
 JOBS = Path("/var/tmp/minicluster/jobs.log")
@@ -167,14 +168,17 @@ def read(path: Path) -> dict[tuple[str, str, tuple[int, ...]], dict[str, Any]]:
     return {(row["workload"], row["kind"], tuple(row["nodes"])): row for row in rows}
 
 
-def to_do(path: Path, workload: str) -> list[Callable[[], list[dict[str, Any]]]]:
-    done, every, tasks = read(path), list(ALLOCATIONS), []
-    for first in range(0, len(every), PER_PILOT[workload]):
-        batch = every[first : first + PER_PILOT[workload]]
-        if (workload, "prediction", batch[0]) not in done:
-            tasks.append(partial(predict, workload, batch))
-        tasks += [partial(run, workload, n) for n in batch if (workload, "run", n) not in done]
-    return tasks
+def next_rows(path: Path, workload: str) -> list[dict[str, Any]]:
+    """The next run, if it has a fresh prediction; else a pilot for all that have yet to run."""
+    done = read(path)
+    left = [nodes for nodes in ALLOCATIONS if (workload, "run", nodes) not in done]
+    if not left:
+        return []
+    if told := done.get((workload, "prediction", left[0])):
+        age = datetime.now(UTC) - datetime.fromisoformat(told["recorded"])
+        if age.total_seconds() < FRESH_SECONDS[workload]:
+            return run(workload, left[0])
+    return predict(workload, left)
 
 
 def show(path: Path) -> None:
@@ -207,13 +211,16 @@ def show(path: Path) -> None:
 @click.option("--results", "path", type=Path, default=RESULTS)
 def main(workloads: tuple[str, ...], most: int | None, path: Path) -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that the cluster is taken down
-    tasks = [(name, task) for name in workloads or WORKLOADS for task in to_do(path, name)]
-    for workload, task in tasks[:most]:
-        rows = task()
-        stamp = {"workload": workload, "recorded": datetime.now(UTC).isoformat(timespec="seconds")}
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("a") as file:
-            file.writelines(json.dumps(stamp | row) + "\n" for row in rows)
+    turns = itertools.islice(itertools.count(), most)
+    for workload in workloads or WORKLOADS:
+        for _ in turns:
+            if not (rows := next_rows(path, workload)):
+                break
+            now = datetime.now(UTC).isoformat(timespec="seconds")
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with path.open("a") as file:
+                for row in rows:
+                    file.write(json.dumps({"workload": workload, "recorded": now} | row) + "\n")
     show(path)
 
 
