@@ -9,7 +9,7 @@ from hpc_tune.core.state import State
 from hpc_tune.scheduling.estimates import WARM_UP, Estimates
 from hpc_tune.scheduling.levelling import Leveller
 from hpc_tune.scheduling.outlook import TIE, Outlook, look_ahead, seats
-from hpc_tune.scheduling.planner import MOST_TRIALS, MOST_WORKERS, Planner
+from hpc_tune.scheduling.planner import MOST_TRIALS, Planner, can_search
 
 _MEMBERSHIP = ev.WorkerJoined, ev.WorkerLost, ev.NodeLeaving, ev.NodeLost
 _RETEST = 30  # a worker left unused for this many times its step and a generation is tried again
@@ -97,8 +97,8 @@ class Fusion:
     def _place(
         self, state: State, outlook: Outlook, renewed: bool, now: float, news: bool
     ) -> list[ev.Decision]:
-        small = len(outlook.usable) <= MOST_WORKERS and len(state.live) <= MOST_TRIALS
-        if outlook.closing and small and self._all_can_move(state):
+        plannable = outlook.relayed or can_search(state, outlook)
+        if outlook.closing and plannable and self._all_can_move(state):
             self._leveller = None
             return self._planner.decide(state, outlook, now, news)
         if self._leveller is None:

@@ -8,18 +8,21 @@ from hpc_tune.scheduling.estimates import Estimates
 from hpc_tune.scheduling.timetable import level_bound
 
 TIE = 1.12  # speeds closer than this factor are not worth a move
+_COSTLY = 0.1  # a move that takes this share of a worker's time over a generation
+_MOST_RELAYED = 256  # trials; with a timetable, a decision takes time in proportion to them
 
 
 @dataclass(frozen=True)
 class Outlook:
     time: float
-    closing: bool  # the trials are to reach `target` together: a barrier, or the run's end
+    closing: bool  # the trials are to reach `target` together, as at a barrier or the end
     target: int
     usable: dict[str, float]  # the speeds of as many workers as can be kept busy, fastest first
     pace: float  # the work that the average trial gets through in a second
     cost: float  # of the average step
     front: float  # the average trial's step, at `time`
     end: float  # when all can have reached `target`
+    relayed: bool  # moves are so costly that a timetable must make few, and fetch ahead for them
 
     def work_left(self, trial: Trial, estimates: Estimates, done: int = 0) -> float:
         return (self.target - trial.step - done) * estimates.cost(trial.id)
@@ -49,9 +52,15 @@ def look_ahead(state: State, estimates: Estimates, now: float) -> Outlook:
         unfinished = min(1.0, (end - now) / estimates.step_time(order.trial, name))
         steps[order.trial] = order.start + begun - unfinished
     costs = [estimates.cost(number) for number in steps]
-    work = [max(0, target - step) * cost for step, cost in zip(steps.values(), costs, strict=True)]
     total, cost = sum(usable.values()), sum(costs) / len(costs)
+    generation = rules.interval * cost * len(usable) / total
+    relayed = estimates.move > _COSTLY * generation and len(steps) <= _MOST_RELAYED
+    if relayed and rules.population:
+        # The target moves on with the floor, so that it seldom becomes a barrier.
+        closing, target = True, min(state.ceiling, (state.floor + 3) * rules.interval)
+    work = [max(0, target - step) * c for step, c in zip(steps.values(), costs, strict=True)]
     # Each worker loses about half a step at the end, as steps are whole.
     seconds = level_bound(work, list(usable.values())) + 0.5 * cost * len(usable) / total
     front = sum(step * c for step, c in zip(steps.values(), costs, strict=True)) / sum(costs)
-    return Outlook(now, closing, target, usable, total / len(steps), cost, front, now + seconds)
+    pace = total / len(steps)
+    return Outlook(now, closing, target, usable, pace, cost, front, now + seconds, relayed)

@@ -1,4 +1,4 @@
-"""For small runs: keep a timetable to the next barrier or to the end, and act on it."""
+"""For small runs and costly moves: keep a timetable to the outlook's target, and act on it."""
 
 import math
 from dataclasses import dataclass
@@ -8,6 +8,7 @@ from hpc_tune.core import events as ev
 from hpc_tune.core.state import State
 from hpc_tune.scheduling.estimates import Estimates
 from hpc_tune.scheduling.outlook import Outlook
+from hpc_tune.scheduling.relay import relay
 from hpc_tune.scheduling.timetable import Annealing, Handover, Problem, Timetable, handovers_of
 
 MOST_WORKERS = 12
@@ -37,6 +38,10 @@ class _Pattern:
     handovers: list[tuple[float, str, int]]
 
 
+def can_search(state: State, outlook: Outlook) -> bool:
+    return len(outlook.usable) <= MOST_WORKERS and len(state.live) <= MOST_TRIALS
+
+
 class Planner:
     def __init__(self, estimates: Estimates, effort: float) -> None:
         self._estimates = estimates
@@ -62,8 +67,16 @@ class Planner:
             self._order, self._search = [], None
         problem, begun = self._pose(state, outlook, now)
         best = self._retime(problem, self._order)
-        if best is None or news:
-            self._start_search(problem, best, now, fresh)
+        unplanned = best is None
+        # Only with each new outlook, which spreads the cost over many slices in a large run.
+        if outlook.relayed and (unplanned or outlook.time == now):
+            built = problem.retime(relay(problem))
+            if best is None or (built and built.score < best.score - problem.reluctance):
+                best = built
+        if not can_search(state, outlook):
+            self._search = None
+        elif unplanned or news:
+            self._start_search(problem, best, now, fresh, unplanned)
         if search := self._search:
             search.annealing.advance(_BURST)
             legs = search.annealing.best.legs
@@ -76,7 +89,8 @@ class Planner:
         assert best is not None
         self._promised = min(self._promised, now + best.end)
         self._order = [(self._trials[i], self._workers[w], n) for i, w, n, _, _ in best.legs]
-        return self._act(state, best, begun, now)
+        decisions = self._act(state, best, begun, now)
+        return self._fetch_ahead(state, decisions) if outlook.relayed else decisions
 
     def _pose(
         self, state: State, outlook: Outlook, now: float
@@ -97,6 +111,12 @@ class Planner:
             home = trial.worker
             if home in held and (number in running or (home in state.idle and held[home] < 0)):
                 held[home] = index
+        fetch, at_hand = 0.0, frozenset[tuple[int, int]]()
+        if outlook.relayed:
+            fetch, at_hand = estimates.move - estimates.load.value, self._at_hand(state)
+            for worker, (name, index) in enumerate(held.items()):
+                if name in state.idle and (index, worker) not in at_hand:
+                    held[name] = -1  # a clone, whose checkpoint is as far from here as from others
         length = max(outlook.end - self._began, 1e-6)
         ahead = max(outlook.end - now, 1e-6)
         step = outlook.cost * len(outlook.usable) / sum(outlook.usable.values())
@@ -109,11 +129,37 @@ class Planner:
             worker_free=[begun[w][1] - now if w in begun else 0.0 for w in self._workers],
             held=list(held.values()),
             overhead=estimates.overhead.value,
-            move=estimates.move,
+            move=estimates.move - fetch,
             softness=0.015 * ahead + 0.5 * jitter,
             reluctance=0.001 * min(length, 30 * step) + 0.2 * jitter / len(held),
+            fetch=fetch,
+            at_hand=at_hand,
         )
         return problem, begun
+
+    def _at_hand(self, state: State) -> frozenset[tuple[int, int]]:
+        crews: dict[str, list[int]] = {}
+        for index, name in enumerate(self._workers):
+            crews.setdefault(state.workers[name].node, []).append(index)
+        pairs = set()
+        for index, number in enumerate(self._trials):
+            if trial := state.ready.get(number):
+                nodes = state.holders(trial) if trial.checkpoint else crews
+                pairs |= {(index, worker) for node in nodes for worker in crews.get(node, ())}
+        return frozenset(pairs)
+
+    def _fetch_ahead(self, state: State, decisions: list[ev.Decision]) -> list[ev.Decision]:
+        """For each worker's next two trials, from the moment that they wait."""
+        placed = {d.trial for d in decisions if isinstance(d, ev.Run | ev.Prefetch)}
+        counts: dict[str, int] = {}
+        fetches: list[ev.Decision] = []
+        for number, name, _ in self._order:
+            if number in state.ready and number not in placed:
+                counts[name] = counts.get(name, 0) + 1
+                if counts[name] <= 2:
+                    fetches.append(ev.Prefetch(number, name))
+            placed.add(number)
+        return [*decisions, *fetches]
 
     def _retime(self, problem: Problem, order: list[tuple[int, str, int]]) -> Timetable | None:
         trials = {number: index for index, number in enumerate(self._trials)}
@@ -123,13 +169,14 @@ class Planner:
         )
 
     def _start_search(
-        self, problem: Problem, best: Timetable | None, now: float, fresh: bool
+        self, problem: Problem, best: Timetable | None, now: float, fresh: bool, unplanned: bool
     ) -> None:
         overturned = self._estimates.surprises != self._surprises
         self._surprises = self._estimates.surprises
         if overturned:
             self._zeal = 1.0
-        adrift = best is None or overturned or now + best.end > self._promised + 0.08 * best.end
+        late = best is not None and now + best.end > self._promised + 0.08 * best.end
+        adrift = unplanned or overturned or late
         seeds = [handovers_of(best)] if best else []
         if fresh and self._pattern:
             seeds += self._from_pattern(problem, self._pattern)

@@ -8,6 +8,7 @@ and a change early in it needs no repair further on.
 import itertools
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from random import Random
 
 Handover = tuple[float, int, int]  # time, worker, trial
@@ -35,16 +36,25 @@ class Problem:
     move: float  # seconds more, for each move
     softness: float  # workers that end within about this of the last may turn out to be last
     reluctance: float  # what a move must gain
+    fetch: float = 0.0  # seconds for which a move holds up the trial, and not its next worker
+    at_hand: frozenset[tuple[int, int]] = frozenset()  # trials and workers that need no fetch
 
     def __post_init__(self) -> None:
-        self.times = [[cost / speed for speed in self.speeds] for cost in self.costs]
         self.home = [-1] * len(self.steps)
         for worker, trial in enumerate(self.held):
             if trial >= 0:
                 self.home[trial] = worker
-        self._longest_first = sorted(
+        self.longest_first = sorted(
             range(len(self.steps)), key=lambda i: -self.steps[i] * self.costs[i]
         )
+
+    @cached_property
+    def times(self) -> list[list[float]]:
+        return [[cost / speed for speed in self.speeds] for cost in self.costs]
+
+    def delay(self, trial: int, worker: int) -> float:
+        """Until the checkpoint that the trial has now can be on that worker's node."""
+        return 0.0 if (trial, worker) in self.at_hand else self.fetch
 
     def bound(self) -> float:
         """No timetable ends sooner, even with free moves in mid-step."""
@@ -56,7 +66,7 @@ class Problem:
 
     def follow(self, handovers: list[Handover]) -> tuple[Timetable, list[Handover]]:
         """The timetable that they lead to, and those of them that have any effect."""
-        times, change = self.times, self.overhead + self.move
+        times, change, fetch = self.times, self.overhead + self.move, self.fetch
         held, where, left = self.held[:], self.home[:], self.steps[:]
         worker_free, trial_free = self.worker_free[:], self.trial_free[:]
         loaded, home = held[:], where[:]
@@ -71,6 +81,9 @@ class Problem:
                 start = trial_free[trial]
             stays = loaded[worker] == trial and home[trial] == worker
             if not stays:
+                if fetch and home[trial] != worker:
+                    delay = self.delay(trial, worker) if left[trial] == self.steps[trial] else fetch
+                    start = max(start, trial_free[trial] + delay)
                 start += change
             each, steps = times[trial][worker], left[trial]
             if start + steps * each > until:
@@ -101,7 +114,7 @@ class Problem:
         for worker, trial in enumerate(held):
             if trial >= 0 and left[trial]:
                 run(trial, worker, math.inf)
-        for trial in self._longest_first:
+        for trial in self.longest_first:
             if steps := left[trial]:
                 free = trial_free[trial]
                 ends = [
@@ -128,14 +141,19 @@ class Problem:
         loaded, home = self.held[:], self.home[:]
         legs: list[Leg] = []
         moves = 0
+        begun = set()
         for trial, worker, steps in reversed(kept):
             if steps:
                 start = max(worker_free[worker], trial_free[trial])
                 if loaded[worker] != trial or home[trial] != worker:
+                    if home[trial] != worker:
+                        delay = self.fetch if trial in begun else self.delay(trial, worker)
+                        start = max(start, trial_free[trial] + delay)
                     start += self.overhead + self.move
                     moves += 1
                     loaded[worker], home[trial] = trial, worker
-                end = start + steps * self.times[trial][worker]
+                begun.add(trial)
+                end = start + steps * (self.costs[trial] / self.speeds[worker])
                 worker_free[worker] = trial_free[trial] = end
                 legs.append((trial, worker, steps, start, end))
         return self._rate(legs, worker_free, moves)
@@ -145,7 +163,7 @@ class Problem:
 
         Looking up as a slow worker ends a step wastes nothing where step times share a beat.
         """
-        bound, change = self.bound(), self.overhead + self.move
+        bound, change = self.bound(), self.overhead + self.move + self.fetch
         cost = sum(self.costs) / len(self.costs)
         beats = [(0.0, bound / rounds) for rounds in (1, 2, 3, 4, 6)]
         slowest = sorted(range(len(self.speeds)), key=self.speeds.__getitem__)
