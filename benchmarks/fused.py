@@ -30,6 +30,7 @@ from tests.minicluster import REPO, Minicluster
 MODELS = {  # each with its seconds of training
     "conv": ({"model": "conv", "batch": 256, "lr": 3e-3}, 25),
     "dense": ({"model": "dense", "batch": 128, "lr": 1e-3}, 12),
+    "gentle": ({"model": "dense", "batch": 128, "lr": 2e-4}, 25),
 }
 _PATIENCE = 120  # seconds, for a run that should take under one minute
 SYSTEMS = "alone", "ddp", "exact", "loose"
@@ -99,7 +100,7 @@ def run_fashion(cluster: Minicluster, name: str, seed: int, folder: Path) -> Row
         "seconds": steps[-1]["end"] - zero,
         "rate": count / (steps[-1]["end"] - zero),
         "to_target": next((s["end"] - zero for s in steps if s["value"] >= ACCURACY), None),
-        "final": on_test_set(model, weights),
+        "final": on_test_set(config["model"], weights),
     }
 
 

@@ -10,7 +10,7 @@ PACES = {
     "paced-60": "Paced, 60 steps in generations of 10",
     "uneven-300": "Uneven speeds with 10% noise, 300 steps in generations of 30",
 }
-MODELS = {"conv": "Convolutional", "dense": "Dense"}
+MODELS = {"conv": "Convolutional", "dense": "Dense", "gentle": "Dense, low rate"}
 SYSTEMS = {
     "alone": "Fastest node alone",
     "ddp": "PyTorch DDP, equal shares",
@@ -32,8 +32,8 @@ def write_page(results: Results, page: Path) -> None:
             if runs := results.runs(f"{model}-{system}"):
                 gains = (row["rate"] / ddp[s]["rate"] for s, row in runs.items() if s in ddp)
                 rate, *rest = cells(runs, rate=".2f", to_target=".1f", final=".4f", seconds=".1f")
-                fashion.append([network, title, rate, spread(gains, ".2f"), *rest])
-    head = ["Network", "System", "Steps a second", "Over DDP", f"To {ACCURACY}, s"]
+                fashion.append([network, title, len(runs), rate, spread(gains, ".2f"), *rest])
+    head = ["Network", "System", "Runs", "Steps a second", "Over DDP", f"To {ACCURACY}, s"]
     sections = {
         "setting": describe_setting(results),
         "paced": table(["Workload", "Runs", "Steps a second", "Of all five speeds"], paced),
