@@ -14,6 +14,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
@@ -181,26 +182,36 @@ def next_rows(path: Path, workload: str) -> list[dict[str, Any]]:
     return predict(workload, left)
 
 
+def drift(told: dict[str, Any], real: dict[str, Any]) -> float:
+    """How much longer the nodes took for a step in the run than in the pilot."""
+    hosts = real["step_seconds"]
+    expected = sum(1 / told["step_seconds"][host.rstrip("0123456789")] for host in hosts)
+    return expected / sum(1 / seconds for seconds in hosts.values())
+
+
 def show(path: Path) -> None:
     done = read(path)
     for workload, target in TARGETS.items():
-        click.echo(f"\n| {workload}: fast, mid, spot | Staleness | Predicted | Really | Error |")
-        click.echo("|---|---|---|---|---|")
-        errors: dict[str, list[float]] = {"time": [], "cost": [], "count": []}
+        click.echo(f"\n| {workload}: fast, mid, spot | Staleness | Predicted | Really | Error | Left |")
+        click.echo("|---|---|---|---|---|---|")
+        errors: dict[str, list[float]] = defaultdict(list)
         for nodes, staleness in ALLOCATIONS.items():
             if real := done.get((workload, "run", nodes)):
                 told = done[workload, "prediction", nodes]
                 errors["time"].append(told["train_seconds"] / real["train_seconds"] - 1)
+                errors["left"].append((1 + errors["time"][-1]) * drift(told, real) - 1)
                 errors["cost"].append(told["cost"] / real["cost"] - 1)
                 errors["count"].append(real["counted"] / real["cost"] - 1)
                 click.echo(
                     f"| {', '.join(map(str, nodes))} | {staleness} | {told['train_seconds']:.1f} s "
-                    f"| {real['train_seconds']:.1f} s | {errors['time'][-1]:+.1%} |"
+                    f"| {real['train_seconds']:.1f} s | {errors['time'][-1]:+.1%} "
+                    f"| {errors['left'][-1]:+.1%} |"
                 )
         if errors["time"]:
             mean = {key: statistics.fmean(map(abs, own)) for key, own in errors.items()}
             click.echo(
                 f"\nMean error: {mean['time']:.1%} of the training time (target {target:.0%}), "
+                f"{mean['left']:.1%} left at the run's own step times, "
                 f"{mean['cost']:.1%} of the cost, {mean['count']:.1%} in the run's own count of it."
             )
 

@@ -25,10 +25,10 @@ from hpc_tune.search import make_search
 from hpc_tune.simulation import Cluster, Node, Overheads, Simulation
 
 GPU_PRICES = {"v100": 2.48, "p100": 1.46, "k80": 0.45}  # for an hour
-GPU_NODES = {"v100": 16, "p100": 16, "k80": 16}
+GPU_NODES = 10  # of each kind
 
 
-def experiment(trials, steps, interval, staleness=1):
+def experiment(trials, steps, interval, staleness=1, persist_every="60s"):
     return Experiment.model_validate(
         {
             "trainable": "none.py:None_",
@@ -38,6 +38,7 @@ def experiment(trials, steps, interval, staleness=1):
             "steps": steps,
             "search": {"method": "pbt", "interval": interval},
             "staleness": staleness,
+            "checkpoint": {"persist_every": persist_every},
         }
     )
 
@@ -131,7 +132,7 @@ class Recorded(Rehearser):
 
 def scale(options):
     """What `plan` does once it has its measurements: the habits, the choice and the frontier."""
-    heading("Eight groups of 500 nodes", "Goal", "Nodes chosen", "Planned in")
+    heading("Eight groups of 500 nodes", "Goal", "Nodes chosen", "CPU time")
     for seed, (trials, staleness) in enumerate([(8, 0), (24, 0), (500, 0), (4000, 1)]):
         pools = random_pools(Random(seed), [500] * 8, volatile=0.4)
         problem = Problem(experiment(trials, 1000, 20, staleness), pools, Head(1.0))
@@ -139,13 +140,12 @@ def scale(options):
         fastest = model.estimate(everything, np.ones(1)).seconds[0, 1]
         goal = Goal(deadline=1.6 * fastest)
         for kind in "deadline", "budget":
-            began = time.perf_counter()
+            began = time.process_time()
             chooser = Chooser(problem)
-            for counts in habits(problem).values():
-                chooser.check(counts)
+            chooser.consider(habits(problem).values())
             choice = chooser.choose(goal)
             chooser.frontier(goal)
-            took, met = time.perf_counter() - began, "" if choice.meets(goal) else ", missed"
+            took, met = time.process_time() - began, "" if choice.meets(goal) else ", missed"
             label = f"{trials:,} trials, staleness {staleness}"
             row(label, kind + met, f"{sum(choice.counts):,}", f"{took:.1f} s")
             goal = Goal(budget=1.2 * choice.cost.high)
@@ -165,10 +165,10 @@ def gpus(options):
     found = {}
     for workload in (r for r in rows if all(float(r[kind]) for kind in GPU_PRICES)):
         pools = [
-            Pool(kind, GPU_NODES[kind], price, 1000 / float(workload[kind]), start_up=60.0)
+            Pool(kind, GPU_NODES, price, 1000 / float(workload[kind]), start_up=60.0)
             for kind, price in GPU_PRICES.items()
         ]
-        problem, played = Problem(experiment(48, 40, 10), pools), {}
+        problem, played = Problem(experiment(30, 40, 10, persist_every="1000h"), pools), {}
 
         def really(counts, problem=problem, played=played):
             if counts not in played:
@@ -239,7 +239,7 @@ def spot(options):
     """A request that is unfilled at the start counts against the plan, though it is queue wait."""
     slots, length = trace_slots(read(options, "ec2_p3_spot_trace.csv"))
     overheads = Overheads(save=0.015, load=0.06, fetch=0.3, persist=5.0)
-    steady = Pool("steady", 32, 3.06, 60.0, start_up=60.0, overheads=overheads)
+    steady = Pool("steady", 32, 3.06, 30.0, start_up=60.0, overheads=overheads)
     heading("Rates from", "Deadline", "Steady + spot", "Cost, of all steady", "Starts", "On time")
     cases = [("The whole trace", learn(slots, length), 0, hours) for hours in (1.5, 2, 3)]
     cases += [("Its first half, replaying the second", learn(slots, length / 2), length / 2, 2)]
@@ -248,17 +248,17 @@ def spot(options):
         cheap = replace(
             steady, name="spot", most=len(slots), price=0.92, revocations=risk, grace=120
         )
-        problem = Problem(experiment(48, 60, 15), [steady, cheap])
+        problem = Problem(experiment(48, 120, 30, persist_every="15m"), [steady, cheap])
         goal = Goal(deadline=hours * 3600 + 600)
         choice = Chooser(problem).choose(goal, effort=1)
         if not choice.meets(goal):
             raise SystemExit(f"no plan for {hours} h")
         starts, ends = np.linspace(first, length - goal.deadline, options.starts), []
         for seed, start in enumerate(starts):
-            nodes = [Node(f"steady-{i}", 1 / 60, arrives=60.0) for i in range(choice.counts[0])]
+            nodes = [Node(f"steady-{i}", 1 / 30, arrives=60.0) for i in range(choice.counts[0])]
             for index, slot in enumerate(Random(seed).sample(slots, choice.counts[1])):
                 nodes += [
-                    Node(f"{index}-{began}", 1 / 60, arrives=arrives, leaves=end - start, grace=120)
+                    Node(f"{index}-{began}", 1 / 30, arrives=arrives, leaves=end - start, grace=120)
                     for began, end in slot
                     if (arrives := max(0, began - start) + 60) < end - start - 120
                 ]
@@ -280,8 +280,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", metavar="SECTION", help=", ".join(sections))
     parser.add_argument("--data", type=Path, help="the folder of the public measurements")
-    parser.add_argument("--cases", type=int, default=12, help="for `exhaustive`")
-    parser.add_argument("--starts", type=int, default=50, help="for `spot`")
+    parser.add_argument("--cases", type=int, default=8, help="for `exhaustive`")
+    parser.add_argument("--starts", type=int, default=40, help="for `spot`")
     options = parser.parse_args()
     if unknown := set(options.sections) - sections.keys():
         parser.error(f"no section {min(unknown)}; there are {', '.join(sections)}")

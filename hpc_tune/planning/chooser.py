@@ -1,7 +1,7 @@
 """The search: the closed form proposes allocations, and the simulator has the last word."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -57,7 +57,13 @@ class Chooser:
         """Try one allocation in the simulator."""
         if counts not in self._tried:
             self._tried[counts] = self._rehearse(counts)
-        return self._options([counts])[0]
+        return self.options([counts])[0]
+
+    def consider(self, allocations: Iterable[Counts]) -> None:
+        """Try these before a search, as far as that leaves it its share of the effort."""
+        for counts in allocations:
+            if self._rehearse.effort < self._effort / 2:
+                self.check(counts)
 
     def choose(self, goal: Goal, effort: int | None = None) -> Option:
         """The best that meets the goal; if none does, the one that misses it by least."""
@@ -100,7 +106,7 @@ class Chooser:
         choice = self.choice(goal).counts
         found: list[Option] = []
         for option in sorted(
-            self._options(sorted({*chosen, choice})), key=lambda o: o.seconds.expected
+            self.options(sorted({*chosen, choice})), key=lambda o: o.seconds.expected
         ):
             cheaper = not found or option.cost.expected < found[-1].cost.expected
             if cheaper or option.counts == choice:
@@ -111,7 +117,7 @@ class Chooser:
         """The best of those that have been tried."""
         rows = np.array(list(self._tried))
         best = rows[_best(goal, rows, self._model.estimate(rows, self._guess(rows)))]
-        return self._options([tuple(best.tolist())])[0]
+        return self.options([tuple(best.tolist())])[0]
 
     def _rows(self) -> Array:
         return np.vstack([*self._tried, self._candidates.rows])
@@ -148,7 +154,8 @@ class Chooser:
     def _known(self) -> tuple[Array, Array]:
         return np.array(list(self._tried)), np.array([r.efficiency for r in self._tried.values()])
 
-    def _options(self, allocations: Sequence[Counts]) -> list[Option]:
+    def options(self, allocations: Sequence[Counts]) -> list[Option]:
+        """As far as they are known, with no further simulation."""
         rows = np.array(allocations)
         e = self._model.estimate(rows, self._guess(rows, 1 / _ANOMALY), low=True)
         return [

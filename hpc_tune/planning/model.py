@@ -35,9 +35,11 @@ class Estimate:
 
 
 def pace(problem: Problem, pool: Pool) -> float:
-    """A worker's steps of cost 1 a second, less what each generation's slice costs."""
+    """A worker's steps of cost 1 a second, less what its slices cost."""
+    rules = problem.experiment.rules
+    longest = max(rules.persist_every, 10) // (pool.step_seconds * problem.mean_cost)
+    steps = max(1, min(rules.interval, rules.steps, longest))
     slice_seconds = pool.overheads.dispatch + pool.overheads.save
-    steps = min(problem.experiment.rules.interval, problem.experiment.steps)
     return 1 / (pool.step_seconds + slice_seconds / steps / problem.mean_cost)
 
 

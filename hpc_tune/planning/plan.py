@@ -16,7 +16,8 @@ def make_plan(survey: Survey, goal: Goal) -> Document:
     """Where the goal cannot be met, the allocation is the one that comes nearest."""
     problem = survey.problem
     chooser = Chooser(problem)
-    usual = {name: chooser.check(counts) for name, counts in habits(problem).items()}
+    usual = habits(problem)
+    chooser.consider(usual.values())
     chooser.choose(goal)
     frontier, choice = chooser.frontier(goal), chooser.choice(goal)
     feasible = choice.meets(goal)
@@ -35,7 +36,7 @@ def make_plan(survey: Survey, goal: Goal) -> Document:
         "proved": chooser.proved,
         "queue": waits,
         "frontier": [describe(option) for option in frontier],
-        "habits": {name: describe(option) for name, option in usual.items()},
+        "habits": dict(zip(usual, map(describe, chooser.options([*usual.values()])), strict=True)),
         "groups": [
             _group(pool, lot, problem.mean_cost)
             for pool, lot in zip(problem.pools, survey.lots.values(), strict=True)

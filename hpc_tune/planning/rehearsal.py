@@ -29,6 +29,7 @@ _INTERVAL = 40
 _GENERATIONS = 12
 _TRIAL_GENERATIONS = 400
 _STINTS = 400
+_SLICES = 2000
 
 
 @dataclass(frozen=True)
@@ -129,8 +130,10 @@ class Rehearser:
         usual = Overheads(*overheads.tolist())
         usual = replace(usual, sync=usual.sync * stage.stride)
         cluster = Cluster(nodes, usual, noise, progress_every=math.inf)
-        if not any(pool.revocations for pool in problem.pools):
-            rules = replace(rules, persist_every=1e18)  # snapshots matter only after a loss
+        # Snapshots matter only after a loss, and the slices that they cut are in the speeds.
+        seldom = rules.interval * problem.mean_cost / min(node.speed for node in nodes)
+        lossy = any(node.leaves < math.inf for node in nodes)
+        rules = replace(rules, persist_every=max(rules.persist_every, seldom) if lossy else 1e18)
         costs: dict[int, float] = {}
         first, work, steps = math.inf, 0.0, 0.0
 
@@ -175,7 +178,9 @@ class Rehearser:
             jobs, risk = stage.jobs[index], pool.revocations
             # With too many revocations to play, the closed form stands for their lost work.
             play = risk and jobs * horizon / (risk.every + risk.rejoin) < _STINTS / len(pools)
-            begin, speed = stage.arrivals[index], 1 / (pool.step_seconds * stage.stride)
+            if pool.step_seconds * problem.mean_cost >= (pool.grace or math.inf) / 3:
+                play = play and stage.rules.trials * stage.rules.steps <= _SLICES  # one for a step
+            begin, speed = stage.arrivals[index], self._speed(pool) / stage.stride
             stints = [[(begin, math.inf)]] * jobs
             if play:
                 stints = _stints(pool, jobs, begin, horizon, rng)
@@ -191,13 +196,19 @@ class Rehearser:
                             host=host,
                             arrives=arrives,
                             leaves=leaves,
-                            grace=pool.grace,
+                            grace=pool.grace * stage.stride if play and pool.grace else None,
                             warm_up=(1 + (pool.warm_up - 1) / stage.stride,),
                         )
                     )
                     rate = model.speeds[index] if play else pace(problem, pool)
                     speeds.append(float(rate) / stage.stride)
         return nodes, speeds
+
+    def _speed(self, pool: Pool) -> float:
+        """Its pace, but for the slice in each generation that the simulator charges itself."""
+        problem, rules = self._problem, self._problem.experiment.rules
+        charged = (pool.overheads.dispatch + pool.overheads.save) / min(rules.interval, rules.steps)
+        return 1 / (1 / pace(problem, pool) - charged / problem.mean_cost)
 
 
 def _anneals(trials: int, workers: int) -> bool:

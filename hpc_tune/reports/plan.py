@@ -142,7 +142,7 @@ def _remarks(plan: Plan) -> list[str]:
         lines = [
             f"Prices are for one node-hour. Costs include the head, at {plan['head_price']:g}."
         ]
-    if not all(option["simulated"] for option in plan["frontier"]):
+    if not all(option["simulated"] for option in (*plan["frontier"], *plan["habits"].values())):
         lines.append("~ marks an allocation that was not itself tried in the simulator.")
     if costly := plan["costly_hyperparameters"]:
         lines.append(f"A step's time depends on {', '.join(costly)}; shown is the trials' mean.")

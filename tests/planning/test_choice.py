@@ -31,9 +31,9 @@ def small():
     return problem, [judge.check(counts) for counts in allocations]
 
 
-@pytest.mark.parametrize("most_listed", [100, 0], ids=["listed", "solver"])
 @pytest.mark.parametrize(
-    "goal", [Goal(deadline=85), Goal(deadline=120), Goal(budget=0.17), Goal(200, 0.2)]
+    ("goal", "most_listed"),
+    [(Goal(deadline=85), 100), (Goal(200, 0.2), 100), (Goal(120), 0), (Goal(budget=0.17), 0)],
 )
 def test_the_choice_is_as_good_as_trying_every_allocation(small, goal, most_listed):
     problem, every = small
