@@ -141,7 +141,7 @@ class Planner:
         crews: dict[str, list[int]] = {}
         for index, name in enumerate(self._workers):
             crews.setdefault(state.workers[name].node, []).append(index)
-        pairs = set()
+        pairs: set[tuple[int, int]] = set()
         for index, number in enumerate(self._trials):
             if trial := state.ready.get(number):
                 nodes = state.holders(trial) if trial.checkpoint else crews

@@ -141,7 +141,7 @@ class Problem:
         loaded, home = self.held[:], self.home[:]
         legs: list[Leg] = []
         moves = 0
-        begun = set()
+        begun: set[int] = set()
         for trial, worker, steps in reversed(kept):
             if steps:
                 start = max(worker_free[worker], trial_free[trial])
