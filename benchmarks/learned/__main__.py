@@ -55,7 +55,7 @@ def train(data: Path, out: Path, pause_after: float, seed: int, rounds: int) -> 
 @_data
 @_out
 @_pause
-@click.option("--clusters", type=click.IntRange(2), default=24, help="Small ones, for each case.")
+@click.option("--clusters", type=click.IntRange(2), default=20, help="Small ones, for each case.")
 def evaluate(data: Path, out: Path, pause_after: float, clusters: int) -> None:
     """Add what evaluation.jsonl lacks, and print the tables."""
     _, unseen = _trace(data).halves()
