@@ -7,11 +7,11 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from benchmarks.learned.choices import Array, Menu, View
-from benchmarks.learned.policy import Policy
 from benchmarks.learned.scenarios import Scenario
-from benchmarks.learned.scheduler import Learned
 from hpc_tune.core.events import Record
+from hpc_tune.scheduling.learned.choices import Array, Menu, View
+from hpc_tune.scheduling.learned.policy import Policy
+from hpc_tune.scheduling.learned.scheduler import Learned
 
 Series = NDArray[np.float64]
 

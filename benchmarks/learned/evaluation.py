@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 
-from benchmarks.learned.policy import Policy
 from benchmarks.learned.scenarios import KINDS, LARGE, SMALL, Scenario, Trace, draw
-from benchmarks.learned.scheduler import Learned
 from benchmarks.results import Results
 from hpc_tune.core import events as ev
 from hpc_tune.core.state import Scheduler, State
 from hpc_tune.scheduling import SCHEDULERS, make_scheduler
+from hpc_tune.scheduling.learned.policy import Policy
+from hpc_tune.scheduling.learned.scheduler import Learned
 
 Contenders = Mapping[str, Callable[[], Scheduler]]
 

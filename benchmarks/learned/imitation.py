@@ -5,13 +5,13 @@ from collections.abc import Sequence
 
 import torch
 
-from benchmarks.learned.choices import WAIT, Choice, Menu, View
 from benchmarks.learned.networks import Actor, Menus, descend
 from benchmarks.learned.scenarios import Scenario
-from benchmarks.learned.scheduler import Watcher
 from hpc_tune.core import events as ev
 from hpc_tune.core.state import State
 from hpc_tune.scheduling.fusion import Fusion
+from hpc_tune.scheduling.learned.choices import WAIT, Choice, Menu, View
+from hpc_tune.scheduling.learned.scheduler import Watcher
 
 Example = tuple[Menu, int]  # and the position of the choice that was made
 

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from benchmarks.learned.choices import CENSUS, CONTEXT, ROW, Array, Menu
-from benchmarks.learned.policy import Policy
+from hpc_tune.scheduling.learned.choices import CENSUS, CONTEXT, ROW, Array, Menu
+from hpc_tune.scheduling.learned.policy import Policy
 
 _NEVER = -1e9  # the score of padding; an infinity would make gradients NaN
 

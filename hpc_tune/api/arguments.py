@@ -40,6 +40,8 @@ def read_experiment(
 ) -> tuple[Experiment, bytes | None]:
     """Also gives the trainable's parcel, unless it was named."""
     _refuse_tunes_names(settings)
+    if isinstance(scheduler, str):  # the experiment's key, and not one of Tune's objects
+        settings, scheduler = settings | {"scheduler": scheduler}, None
     named = isinstance(trainable, str)
     settings = settings | {"trainable": trainable if named else _reference(trainable)}
     if not named:

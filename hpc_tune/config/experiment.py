@@ -157,6 +157,7 @@ class Experiment(File):
     staleness: Annotated[int | None, BeforeValidator(_staleness)] = Field(
         default=1, json_schema_extra={"null": "unbounded"}
     )
+    scheduler: Annotated[str, BeforeValidator(one_of("fusion", "learned"))] = "fusion"
     checkpoint: CheckpointSettings = CheckpointSettings()
     resources: Resources = Resources()
     stop: StopSettings = StopSettings()
@@ -192,6 +193,9 @@ class Experiment(File):
         if search.method == "pb2" and not any(isinstance(d, Range) and d.mutate for d in domains):
             message = "pb2 needs a range that may mutate, such as {uniform: [0, 1]}; or use pbt"
             raise MisfitError(("space",), message)
+        if self.scheduler == "learned" and search.method not in POPULATION_METHODS:
+            message = f"learned was trained for pbt and pb2, not {search.method}; use fusion"
+            raise MisfitError(("scheduler",), message)
         if search.grace_period and search.grace_period > self.steps:
             message = f"is above steps, {self.steps}, so no trial could be stopped; lower it"
             raise MisfitError(("search", "grace_period"), message)

@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 
 # None of these changes what the steps already taken mean.
 _FREE = {"checkpoint", "resources", "stop", "concurrent", "retries", "step_timeout", "staleness"}
-_FREE |= {"parallel"}
+_FREE |= {"parallel", "scheduler"}
 
 
 def experiment_now(run: RunFolder, overrides: Sequence[str], as_stored: bool) -> Experiment:

@@ -95,7 +95,7 @@ class Head:
         from hpc_tune.storage.archive import ArchiveWriter, read_archive
 
         run, session, experiment = self._run, self._session, self._experiment
-        search, scheduler = make_search(experiment), make_scheduler()
+        search, scheduler = make_search(experiment), make_scheduler(experiment.scheduler)
         stored = read_archive(run.path)
         if not node.wait(give_up=lambda: self._reason_to_stop(0) is not None):
             return Outcome("suspended", self._reason_to_stop(0) or "")

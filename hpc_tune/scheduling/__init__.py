@@ -11,6 +11,11 @@ def make_scheduler(name: str = "fusion") -> Scheduler:
     from hpc_tune.scheduling.baselines import FirstCome, TwoClass
     from hpc_tune.scheduling.fusion import Fusion
 
+    if name == "learned":
+        from hpc_tune.scheduling.learned.policy import TRAINED, Policy
+        from hpc_tune.scheduling.learned.scheduler import Learned
+
+        return Learned(Policy.load(TRAINED).best)
     if name not in SCHEDULERS:
         raise InputError(f'no scheduler "{name}"; {suggest(name, SCHEDULERS)}')
     if name == "fusion":

@@ -49,7 +49,7 @@ class Forecast:
     steps: int  # of all trials
     limit: float  # steps a second
     scaled: bool  # the figures come from a smaller run
-    predictions: list[Prediction]  # the fusion scheduler's first
+    predictions: list[Prediction]  # the experiment's own scheduler first
 
 
 def parse_groups(texts: Sequence[str]) -> list[Group]:
@@ -102,7 +102,7 @@ def forecast(
     factor = trial_generations / (small.trials * math.ceil(small.steps / small.interval))
 
     def predict(name: str, staleness: int | None) -> Prediction:
-        parallel = small.parallel if name == "fusion" else None
+        parallel = small.parallel if name == experiment.scheduler else None
         bounded = replace(small, staleness=staleness, parallel=parallel)
         search = Search({}, bounded, experiment.seed)
         if rules.population:
@@ -131,7 +131,7 @@ def forecast(
             shares,
         )
 
-    cases = [(name, rules.staleness) for name in SCHEDULERS]
+    cases = [(name, rules.staleness) for name in dict.fromkeys([experiment.scheduler, *SCHEDULERS])]
     if rules.population:
         cases += [("first-come", bound) for bound in (0, None) if bound != rules.staleness]
     scaled = (small.trials, small.steps) != (rules.trials, rules.steps)

@@ -7,10 +7,10 @@ from random import Random
 import pytest
 
 from benchmarks import learned
-from benchmarks.learned.choices import WAIT
 from benchmarks.learned.evaluation import contenders
 from benchmarks.learned.scenarios import KINDS, draw
-from benchmarks.learned.scheduler import Learned
+from hpc_tune.scheduling.learned.choices import WAIT
+from hpc_tune.scheduling.learned.scheduler import Learned
 from hpc_tune.simulation import Node, Overheads
 from tests.learned.kit import made_up_trace, untrained
 from tests.simulation.kit import (

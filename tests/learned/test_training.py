@@ -13,13 +13,13 @@ from benchmarks.learned.__main__ import main
 from benchmarks.learned.episodes import play
 from benchmarks.learned.evaluation import evaluate, unseen
 from benchmarks.learned.networks import Menus
-from benchmarks.learned.policy import Policy
 from benchmarks.learned.ppo import Learner
 from benchmarks.learned.scenarios import CASES, SMALL, Trace, draw
 from benchmarks.learned.training import Course, train
 from benchmarks.results import Results
 from hpc_tune.core.errors import InputError
 from hpc_tune.scheduling.baselines import FirstCome
+from hpc_tune.scheduling.learned.policy import Policy
 from tests.learned.kit import made_up_trace, untrained
 
 TRACE = made_up_trace()

@@ -101,6 +101,16 @@ def test_bad_input_is_refused_with_the_remedy(ask, words, message):
         ask(*words)
 
 
+def test_the_experiments_own_scheduler_is_forecast_first(ask):
+    answer = json.loads(ask("--step-seconds", *PACED, "--set", "scheduler=learned", "--json"))
+    assert (answer["scheduler"], answer["baselines"][0]["scheduler"]) == ("learned", "fusion")
+    assert answer["efficiency"] > 0.85
+    with pytest.raises(
+        InputError, match="scheduler: learned was trained for pbt and pb2, not asha"
+    ):
+        ask("--step-seconds", *PACED, "--set", "scheduler=learned", "--set", "search.method=asha")
+
+
 @pytest.mark.parametrize("sync", ["loose", "exact"])
 def test_a_fused_trial_is_forecast_against_all_workers_and_its_baselines_use_one(ask, sync):
     changes = "--set", "trials=1", "--set", f"parallel={{sync: {sync}}}", "--set", "steps=600"

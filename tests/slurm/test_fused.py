@@ -11,7 +11,8 @@ from tests.support.fused import in_one_process, regression
 from tests.support.watched import Watched
 
 
-@pytest.mark.parametrize("sync", ["loose", pytest.param("exact", marks=pytest.mark.chaos)])
+@pytest.mark.chaos
+@pytest.mark.parametrize("sync", ["loose", "exact"])
 def test_a_fused_trial_outlives_a_preempted_and_a_crashed_member_and_takes_them_back(
     cluster, shared, sync
 ):

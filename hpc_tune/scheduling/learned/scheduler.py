@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 
-from benchmarks.learned.choices import WAIT, Choice, Menu, View
 from hpc_tune.core import events as ev
 from hpc_tune.core.model import Slice, Worker
 from hpc_tune.core.state import State
 from hpc_tune.scheduling.estimates import Estimates
+from hpc_tune.scheduling.learned.choices import WAIT, Choice, Menu, View
 
 _MEMBERSHIP = ev.WorkerJoined, ev.WorkerLost, ev.NodeLeaving, ev.NodeLost
 

@@ -5,12 +5,14 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.learned.choices import Array, Menu, View
+from hpc_tune.scheduling.learned.choices import Array, Menu, View
+
+TRAINED = Path(__file__).with_name("policy.npz")
 
 
 @dataclass(frozen=True)
 class Policy:
-    weights: dict[str, Array]  # as `networks.Actor` names them
+    weights: dict[str, Array]  # as the training's `Actor` names them
 
     @classmethod
     def load(cls, path: Path) -> "Policy":
@@ -25,7 +27,8 @@ class Policy:
         shared = w["context.weight"] @ menu.context + w["context.bias"]
         hidden = np.maximum(menu.rows @ w["row.weight"].T + shared, 0)
         hidden = np.maximum(hidden @ w["middle.weight"].T + w["middle.bias"], 0)
-        return hidden @ w["score.weight"][0]
+        scores: Array = hidden @ w["score.weight"][0]
+        return scores
 
     def best(self, view: View, menu: Menu) -> int:
         """The likeliest trial and then its likeliest length, as lengths share a trial's odds."""

@@ -1,0 +1,1 @@
+"""`scheduler: learned`: a policy that `benchmarks/learned` trains by reinforcement learning."""
