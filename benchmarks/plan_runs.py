@@ -192,7 +192,9 @@ def drift(told: dict[str, Any], real: dict[str, Any]) -> float:
 def show(path: Path) -> None:
     done = read(path)
     for workload, target in TARGETS.items():
-        click.echo(f"\n| {workload}: fast, mid, spot | Staleness | Predicted | Really | Error | Left |")
+        click.echo(
+            f"\n| {workload}: fast, mid, spot | Staleness | Predicted | Really | Error | Left |"
+        )
         click.echo("|---|---|---|---|---|---|")
         errors: dict[str, list[float]] = defaultdict(list)
         for nodes, staleness in ALLOCATIONS.items():

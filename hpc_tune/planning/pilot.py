@@ -11,7 +11,7 @@ from hpc_tune.config import Experiment, Group, Profile
 from hpc_tune.core.errors import RunError
 from hpc_tune.core.space import Constant
 from hpc_tune.planning.market import Market
-from hpc_tune.runs.jobs import await_empty_queue
+from hpc_tune.runs.jobs import await_empty_queue, queued
 from hpc_tune.runs.launch import prepare_new
 from hpc_tune.runs.source import check_trainable
 from hpc_tune.runs.status import Status, follow, stop
@@ -41,15 +41,19 @@ def run_pilot(
     launch.check_with_slurm()
     launch.begin()
     say(f"pilot: {run.path}")
-    told = launch.session.began
+    told, patience = launch.session.began, launch.session.began + wait
     try:
         launch.submit()
         for status in follow(run):
             for message in (m for m in status["messages"] if m["time"] > told):
                 told = message["time"]
                 say(f"pilot: {message['text']}")
-            unstarted = not status["workers"] and time.time() > launch.session.began + wait
-            if unstarted or _seen_enough(status, brief):
+            if not status["workers"] and time.time() > patience:
+                running = {job.name for job in queued(launch.session) if job.state == "RUNNING"}
+                if len(running) <= bool(profile.head):
+                    break
+                patience = time.time() + 30  # they are out of the queue, and starting up
+            if _seen_enough(status, brief):
                 break
     finally:
         status = stop(run)
@@ -57,7 +61,7 @@ def run_pilot(
     if not status["counts"].get("steps"):
         why = status["reason"]
         if not status["workers"] and why == "stopped":
-            why = f"no worker had joined after {wait:g} s; raise --pilot-wait, or give --from a run"
+            why = f"it was still queued after {wait:g} s; raise --pilot-wait, or give --from a run"
         raise RunError(f"the pilot trained no step: {why}\nlogs: {run.logs}")
 
 

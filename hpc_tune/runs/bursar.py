@@ -15,7 +15,7 @@ from hpc_tune.config import Group, Profile
 from hpc_tune.core.events import Record
 from hpc_tune.core.journal import work
 from hpc_tune.runs import jobs
-from hpc_tune.runs.ledger import Ending, Ledger, Stint, count_revocations, hardware_of
+from hpc_tune.runs.ledger import Ending, Ledger, Start, Stint, count_revocations, hardware_of
 from hpc_tune.runs.session import Session
 from hpc_tune.storage.folder import RunFolder
 
@@ -72,6 +72,7 @@ class Bursar:
         present: Collection[str],
         released: Collection[str],
         now: float,
+        starts: Collection[Start] = (),
     ) -> None:
         """`queued` gives each job's slot. `present` had a worker since the last look."""
         with self._lock:
@@ -82,13 +83,21 @@ class Bursar:
                 stint.joined |= stint.slot in present
                 job = running.get(name)
                 if job is None or now - (job.seconds_used or 0) > stint.until + 2:
+                    del self._open[name]
                     restarted = now - (job.seconds_used or 0) if job else now
                     self._close(stint, restarted, stint.slot in released)
+            for start in self._unseen(starts, running, now):
+                job = running.get(start.job)
+                gone = slurm.Job(start.job, "", "", "", "", start.nodes, None, 0)
+                stint = self._begin(gone, self._slots[start.slot], start.time)
+                stint.joined = start.slot in present
+                self._close(stint, now - (job.seconds_used or 0) if job else now, False)
             for job, filled in queued.items():
                 if job.state != "COMPLETING" and (back := self._unjoined.pop(job.id, None)):
                     self._revoke(back)  # a job that fails is not requeued
                 if job.id in running and (slot := self._slots.get(filled or "")):
                     stint = self._open.get(job.id) or self._begin(job, slot, now)
+                    self._open[job.id] = stint
                     stint.until, stint.joined = now, stint.joined or slot.name in present
                     stint.limit = None if job.seconds_left is None else now + job.seconds_left
             self._looked = now
@@ -144,10 +153,26 @@ class Bursar:
                 "groups": [g | {"renewed": g["group"] not in dropped} for g in self._groups],
             }
 
+    def _unseen(
+        self, starts: Collection[Start], running: Mapping[str, slurm.Job], now: float
+    ) -> list[Start]:
+        """Of jobs that came and went unnoticed."""
+        spans = defaultdict(list)
+        for stint in self._ledger.stints if starts else ():
+            spans[stint.job].append((stint.began, stint.until))
+        for job in running.values():
+            spans[job.id].append((now - (job.seconds_used or 0), math.inf))
+        return [
+            start
+            for start in starts
+            if start.session == self._session.id
+            and not any(began - 2 <= start.time <= until + 2 for began, until in spans[start.job])
+        ]
+
     def _begin(self, job: slurm.Job, slot: jobs.Slot, now: float) -> Stint:
         by_user = job.id == self._session.head_job
         group = Group(partition=job.partition) if by_user else jobs.group_of(self._profile, slot)
-        stint = self._open[job.id] = Stint(
+        stint = Stint(
             self._session.id,
             slot.name,
             job.id,
@@ -162,7 +187,6 @@ class Bursar:
 
     def _close(self, stint: Stint, latest: float, released: bool) -> None:
         """It ended at some time up to `latest`. The count errs on the high side."""
-        del self._open[stint.job]
         limit = stint.limit or math.inf
         ending: Ending = "failed"
         if self._looked is None or stint.session != self._session.id:

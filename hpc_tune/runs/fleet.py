@@ -16,6 +16,7 @@ from hpc_tune.cluster import hostlist, slurm
 from hpc_tune.config import Profile
 from hpc_tune.runs import jobs
 from hpc_tune.runs.bursar import Bursar
+from hpc_tune.runs.ledger import Start, collect_starts
 from hpc_tune.runs.session import Session
 from hpc_tune.storage.folder import RunFolder
 
@@ -43,6 +44,7 @@ class Fleet:
     ) -> None:
         self.run, self.session, self.profile = run, session, profile
         self._bursar = bursar
+        self._starts: list[Start] = []
         self._served: set[str] = set()  # slots that have had a worker since the last look
         self.jobs: list[dict[str, Any]] = []
         self.present: frozenset[str] = frozenset()  # slots with a worker in the run
@@ -159,6 +161,7 @@ class Fleet:
 
     def _look(self) -> set[str]:
         """The slots that have a job."""
+        self._starts += collect_starts(self.run)  # first, so that the queue is no older than they
         queued = {job: self.session.slot_of(job.id, job.name) for job in jobs.queued(self.session)}
         self.jobs = [asdict(job) | {"slot": slot} for job, slot in queued.items()]
         now = time.monotonic()
@@ -178,7 +181,8 @@ class Fleet:
         """A dropped group's jobs run on until they are next revoked, as their start is paid for."""
         served, self._served = self._served, set()
         released = {name for name, care in self._care.items() if care.released}
-        bursar.look(queued, served, released, time.time())
+        starts, self._starts = self._starts, []
+        bursar.look(queued, served, released, time.time(), starts)
         lost = {name for name, care in self._care.items() if care.slot.group in bursar.dropped}
         for name in lost:
             self._care[name].given_up = True

@@ -1,15 +1,19 @@
 """What a run has spent, over all its sessions: one entry for each time that a job held nodes."""
 
+import contextlib
+import os
+import time
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 
 from hpc_tune.config import Group
 from hpc_tune.storage.folder import RunFolder, read_json, write_json
 
 FILE = "spending.json"
+_STARTS = "started"
 Ending = Literal["revoked", "time limit", "released", "failed", "ended"]
 
 
@@ -67,6 +71,35 @@ class Ledger:
             }
             for name, stints in own.items()
         ]
+
+
+class Start(NamedTuple):
+    """A job's own word that it ran, as it may come and go between two looks at the queue."""
+
+    session: str
+    slot: str
+    job: str
+    nodes: str
+    time: float
+
+
+def announce_start(run: RunFolder, session: str, slot: str) -> None:
+    job, nodes = os.environ.get("SLURM_JOB_ID", ""), os.environ.get("SLURM_JOB_NODELIST", "")
+    path = run.job_logs / _STARTS / f"{job}.{os.environ.get('SLURM_RESTART_COUNT', 0)}.json"
+    with contextlib.suppress(OSError):
+        path.parent.mkdir(exist_ok=True)
+        write_json(path, Start(session, slot, job, nodes, time.time())._asdict())
+
+
+def collect_starts(run: RunFolder) -> list[Start]:
+    """Those announced since the last call."""
+    found = []
+    with contextlib.suppress(OSError):
+        for path in list((run.job_logs / _STARTS).glob("[0-9]*.json")):
+            if document := read_json(path):
+                found.append(Start(**document))
+                path.unlink()
+    return found
 
 
 def count_revocations(stints: Iterable[Stint]) -> int:

@@ -13,6 +13,7 @@ from hpc_tune.cluster.notice import Cause, Notice
 from hpc_tune.cluster.ray_node import RayNode
 from hpc_tune.config import Profile
 from hpc_tune.core.errors import RunError
+from hpc_tune.runs.ledger import announce_start
 from hpc_tune.runs.node import describe_node
 from hpc_tune.runs.session import Session
 from hpc_tune.storage.claim import SILENT_SECONDS, Beat, latest_beat
@@ -133,6 +134,8 @@ def run_worker_job(path: str, session_id: str, slot: str, group: int | None = No
     if session.id != session_id:
         log.info("the run has been resumed since this job was submitted")
         return
+    if session.mode == "slurm":
+        announce_start(run, session.id, slot)
     try:
         _WorkerJob(run, session, slot, group).serve()
     except RunError as error:

@@ -5,7 +5,7 @@ import pytest
 from hpc_tune.cluster.slurm import Job
 from hpc_tune.config import Profile
 from hpc_tune.runs.bursar import Bursar
-from hpc_tune.runs.ledger import Ledger
+from hpc_tune.runs.ledger import Ledger, Start
 from hpc_tune.runs.session import Session
 from hpc_tune.storage.folder import RunFolder
 
@@ -26,14 +26,14 @@ class Books:
     def new_head(self):
         self.bursar = Bursar(self.run, self.session, self.profile, self.run.path)
 
-    def look(self, now, jobs, limit=86_400, released=()):
+    def look(self, now, jobs, limit=86_400, released=(), starts=()):
         """`jobs` gives, by slot, when it started; None while it is queued."""
         queued = {}
         for slot, began in jobs.items():
             state, used = ("PENDING", 0) if began is None else ("RUNNING", now - began)
             queued[Job(slot, "", state, "", "", f"{slot}-host", limit - used, used)] = slot
         self.bursar.look(
-            queued, [s for s, began in jobs.items() if began is not None], released, now
+            queued, [s for s, began in jobs.items() if began is not None], released, now, starts
         )
 
     def train(self, slot, steps, repeated=False):
@@ -57,6 +57,15 @@ def test_a_job_is_billed_from_its_start_and_a_queued_one_may_start_at_any_time(t
     books.look(500, {STEADY: 400, SPOT: None})
     assert books.bursar.summary(510)["spent"] == pytest.approx(110)
     assert books.bursar.seconds_left(510) == pytest.approx(900 / 1.25 - 10)
+
+
+def test_a_job_that_comes_and_goes_between_two_looks_is_counted_once(tmp_path):
+    books = Books(tmp_path)
+    books.look(100, {STEADY: None, SPOT: None})
+    starts = [Start(books.session.id, slot, slot, "n1", 103) for slot in (STEADY, SPOT)]
+    books.look(115, {STEADY: 102, SPOT: None}, starts=starts)
+    assert books.bursar.summary(115)["spent"] == pytest.approx(13 + 0.25 * 12)
+    assert books.endings() == ["revoked"]
 
 
 def test_what_was_spent_outlives_the_head(tmp_path):

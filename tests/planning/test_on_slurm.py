@@ -58,7 +58,7 @@ def test_a_busy_group_is_shown_apart_and_later_inferred_from_a_probe(cluster, sh
     profile = HEAD | {"workers": [{"partition": "mid"}, {"partition": "fast"}]}
     run = Watched(shared, cluster, pace=0.1, profile=profile, steps=20)
     cluster.run("sbatch", "-p", "fast", "-t", "90", "-o", "/dev/null", "--wrap", "sleep 900")
-    first = plan(run, "--deadline", "1h", "--pilot-wait", "20s", "--pilot-time", "2s")
+    first = plan(run, "--deadline", "1h", "--pilot-wait", "5s", "--pilot-time", "2s")
     assert any(note.startswith("fast is left out") for note in first["notes"])
     cluster.run("scancel", "-p", "fast")
     until(lambda: not cluster.jobs(), 30, "an empty queue")
