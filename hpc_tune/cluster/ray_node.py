@@ -162,7 +162,12 @@ def _start(spec: NodeSpec, head: str | None, token: Path) -> Any:
     os.environ[NODE_VARIABLE] = json.dumps(asdict(spec))
     roomy = SHM.is_dir() and shutil.disk_usage(SHM).free > 2 * ray_private.OBJECT_STORE_BYTES
     processes = len(spec.shares) + 1 if spec.shares else 0
-    return ray_private.start_node(spec.ip, head, processes, scratch, SHM if roomy else scratch)
+    arguments = spec.ip, head, processes, scratch, SHM if roomy else scratch
+    try:
+        return ray_private.start_node(*arguments)
+    except ray_private.DiedStartingError:
+        _end_descendants()
+        return ray_private.start_node(*arguments, patient=True)
 
 
 def _end_descendants() -> None:

@@ -1,13 +1,20 @@
 """Every use of a private Ray name. tests/cluster/test_ray_private.py fails when one changes."""
 
+import contextlib
 import inspect
 import logging
+import socket
+import threading
 from pathlib import Path
 from typing import Any
 
 from hpc_tune.core.errors import RunError
 
 OBJECT_STORE_BYTES = 80 * 2**20  # about the least that Ray takes; no checkpoint goes through it
+
+
+class DiedStartingError(Exception):
+    """One of Ray's daemons ended before the node had joined."""
 
 
 def environment(token: Path) -> dict[str, str]:
@@ -43,21 +50,66 @@ def environment(token: Path) -> dict[str, str]:
 def quiet_node_class() -> Any:
     """Ray's Node, without the API server, which probes cloud metadata addresses as it starts."""
     from ray._private.node import Node
+    from ray._raylet import DASHBOARD_AGENT_LISTEN_PORT_NAME as LISTEN_PORT_NAME
+    from ray._raylet import persist_port
 
     if "self.start_api_server(" not in inspect.getsource(Node.start_head_processes):
         raise RunError(
             "this Ray starts its API server in a way that hpc_tune cannot switch off, and that "
             "server contacts cloud metadata addresses; install the Ray that hpc_tune requires"
         )
-    return type("QuietNode", (Node,), {"start_api_server": lambda *args, **kwargs: None})
+
+    def start_ray_processes(node: Any) -> None:
+        if port := node.dashboard_agent_listen_port:  # the one that a raylet cannot be told
+            persist_port(node.get_session_dir_path(), node._node_id, LISTEN_PORT_NAME, port)
+        Node.start_ray_processes(node)  # type: ignore[no-untyped-call]
+        _watch_start(node)
+
+    methods = {
+        "start_api_server": lambda *_, **__: None,
+        "start_ray_processes": start_ray_processes,
+    }
+    return type("QuietNode", (Node,), methods)
 
 
-def start_node(ip: str, head: str | None, processes: int, temp: Path, plasma: Path) -> Any:
-    """Start Ray's daemons on free ports; a head where `head`, its address, is None."""
+def _watch_start(node: Any) -> None:
+    """Ray would wait out its whole timeout for a raylet that has died."""
+    from ray._private.services import get_node
+
+    def wait() -> None:
+        with contextlib.suppress(Exception):  # Ray asks again, and says what is wrong
+            get_node(node.gcs_address, node._node_id)
+
+    waiter = threading.Thread(target=wait, daemon=True)
+    waiter.start()
+    while waiter.is_alive():
+        if not daemons_alive(node):
+            raise DiedStartingError("one of its daemons died as it started")
+        waiter.join(0.2)
+
+
+def _agent_ports(ip: str) -> dict[str, Any]:
+    names = "metrics_agent", "metrics_export", "dashboard_agent_listen", "runtime_env_agent"
+    with contextlib.ExitStack() as stack:
+        held = {name: stack.enter_context(socket.socket()) for name in names}
+        for one in held.values():
+            one.bind((ip, 0))
+        return {f"{name}_port": one.getsockname()[1] for name, one in held.items()}
+
+
+def start_node(
+    ip: str, head: str | None, processes: int, temp: Path, plasma: Path, patient: bool = False
+) -> Any:
+    """Start Ray's daemons on free ports; a head where `head`, its address, is None.
+
+    A raylet gives its agents a fixed 15 s to say which ports they took, and slow imports outlast
+    that. If `patient`, the ports are chosen for them, though another process may then be quicker.
+    """
     from ray._private.parameter import RayParams
 
     logging.getLogger("ray").setLevel(logging.WARNING)
 
+    ports: dict[str, Any] = _agent_ports(ip) if patient else {"dashboard_agent_listen_port": 0}
     parameters = RayParams(
         gcs_address=head,
         node_ip_address=ip,
@@ -72,10 +124,10 @@ def start_node(ip: str, head: str | None, processes: int, temp: Path, plasma: Pa
         object_manager_port=0,
         min_worker_port=0,
         max_worker_port=0,
-        dashboard_agent_listen_port=0,
         include_dashboard=False,
         include_log_monitor=False,  # type: ignore[arg-type]
         no_monitor=True,
+        **ports,
     )
     return quiet_node_class()(parameters, head=head is None, shutdown_at_exit=False)
 

@@ -225,3 +225,15 @@ def test_workers_that_can_never_start_end_the_run_as_failed(cluster, shared):
     assert done.returncode == 1
     assert 'fast1 has no interface "ib9"' in done.stdout
     run.leaves_nothing()
+
+
+@chaos
+def test_nodes_join_although_rays_agents_take_longer_to_start_than_it_allows(cluster, shared):
+    slow = "import sys, time\nif any(a.endswith('agent.py') for a in sys.orig_argv[:3]): time.sleep(20)"
+    (shared / "slow").mkdir()
+    (shared / "slow/sitecustomize.py").write_text(slow)
+    run = Watched(shared, cluster, 0, with_workers({"partition": "fast"}))
+    run.launch(env={"PYTHONPATH": str(shared / "slow")}).finishes_as_if_undisturbed()
+    assert "gave up" not in run.log()
+    told = "".join(log.read_text() for log in (run.run / "logs/ray").rglob("raylet.*"))
+    assert "Timed out waiting for file" in told
