@@ -1,6 +1,7 @@
 """Every use of a private Ray name. tests/cluster/test_ray_private.py fails when one changes."""
 
 import contextlib
+import importlib
 import inspect
 import logging
 import socket
@@ -50,8 +51,9 @@ def environment(token: Path) -> dict[str, str]:
 def quiet_node_class() -> Any:
     """Ray's Node, without the API server, which probes cloud metadata addresses as it starts."""
     from ray._private.node import Node
-    from ray._raylet import DASHBOARD_AGENT_LISTEN_PORT_NAME as LISTEN_PORT_NAME
-    from ray._raylet import persist_port
+
+    raylet: Any = importlib.import_module("ray._raylet")
+    persist_port, port_name = raylet.persist_port, raylet.DASHBOARD_AGENT_LISTEN_PORT_NAME
 
     if "self.start_api_server(" not in inspect.getsource(Node.start_head_processes):
         raise RunError(
@@ -61,7 +63,7 @@ def quiet_node_class() -> Any:
 
     def start_ray_processes(node: Any) -> None:
         if port := node.dashboard_agent_listen_port:  # the one that a raylet cannot be told
-            persist_port(node.get_session_dir_path(), node._node_id, LISTEN_PORT_NAME, port)
+            persist_port(node.get_session_dir_path(), node._node_id, port_name, port)
         Node.start_ray_processes(node)  # type: ignore[no-untyped-call]
         _watch_start(node)
 
@@ -78,7 +80,7 @@ def _watch_start(node: Any) -> None:
 
     def wait() -> None:
         with contextlib.suppress(Exception):  # Ray asks again, and says what is wrong
-            get_node(node.gcs_address, node._node_id)
+            get_node(node.gcs_address, node._node_id)  # type: ignore[no-untyped-call]
 
     waiter = threading.Thread(target=wait, daemon=True)
     waiter.start()
