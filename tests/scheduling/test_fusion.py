@@ -1,6 +1,7 @@
 """What the fusion scheduler does, seen in the journals of simulated runs."""
 
 from dataclasses import replace
+from random import Random
 
 import pytest
 
@@ -46,6 +47,15 @@ def test_on_equal_workers_only_clones_move(workers, staleness):
     result = simulation(pbt_rules(workers, staleness), nodes, noise=0.005)[0].run()
     assert result.moves <= result.clones
     assert result.efficiency > 0.97
+
+
+@pytest.mark.parametrize("staleness", [0, 1])
+@pytest.mark.parametrize("seed", range(5))
+def test_probes_that_tell_equal_workers_apart_cause_no_moves(seed, staleness):
+    rng = Random(seed)
+    nodes = [Node(f"n{i}", 2.0, prior=rng.uniform(1, 4)) for i in range(5)]
+    result = simulation(pbt_rules(5, staleness), nodes, noise=0.002, effort=1.0)[0].run()
+    assert result.moves <= result.clones
 
 
 def test_the_first_slices_are_placed_and_sized_by_the_probes():
