@@ -202,7 +202,7 @@ def _schedule(drawing: Drawing) -> Figure:
         plain = all(type(h) in (int, float) and abs(h) < _HUGE for h in heights)
         if not plain or (len(set(heights)) <= 6 and not parameter.log and _whole(heights)):
             heights = _as_categories(axes, heights)
-        elif parameter.log:
+        elif parameter.log and max(heights) > 1.01 * min(heights):  # else the axis collapses
             axes.set_yscale("log")
             axes.yaxis.set_major_formatter("{x:g}")  # the default is typeset as mathematics
             axes.yaxis.set_minor_formatter("{x:g}" if max(heights) < 8 * min(heights) else "")

@@ -4,11 +4,12 @@ import re
 import shutil
 import subprocess
 from html import unescape
+from types import SimpleNamespace
 
 import pytest
 
 from hpc_tune.core.errors import InputError
-from hpc_tune.reports.run_plots import close_family
+from hpc_tune.reports.run_plots import _schedule, close_family
 from hpc_tune.results.history import History
 from hpc_tune.results.report import gather, write_report
 from hpc_tune.simulation import Node, Workload
@@ -157,3 +158,12 @@ class Broken(Workload):
 )
 def test_a_run_with_next_to_nothing_to_show_still_has_a_page(tmp_path, options, words):
     assert words in write_report(finished_run(tmp_path, **options)).read_text()
+
+
+def test_a_rate_that_never_changed_is_drawn():
+    for rate in (10 ** (-power / 7) for power in range(1, 41)):
+        thread = SimpleNamespace(settings=[rate], start=0, end=30, wins_until=30)
+        parameter = SimpleNamespace(name="lr", log=True)
+        figure = _schedule(SimpleNamespace(parameters=[parameter], threads={0: thread}))
+        low, high = figure.axes[0].get_ylim()
+        assert low < 0.99 * rate < 1.01 * rate < high
